@@ -1,0 +1,36 @@
+"""What a runner is started with. Free of torch, so that the HTTP process can import it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class StartupError(Exception):
+    """A reason not to start that the user can act on. Its message is one line, shown with no traceback."""
+
+
+class RunnerSettings(Struct, frozen=True):
+    """The flags of the same names. None leaves the choice to the runner."""
+
+    folder: str
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    backend: Literal["auto", "cpu", "triton", "torch"] = "auto"
+    load_format: Literal["auto", "dummy"] = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    kv_cache_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
+    threads: int | None = None
+
+
+class RunnerInfo(Struct, frozen=True):
+    """What a loaded runner says about itself."""
+
+    device: str  # such as "cpu (2 threads, avx2)"
+    backend: str
+    vocabulary: int  # token ids run from 0 to below this
+    context: int
+    model_context: int  # more than `context` when a flag or the KV pool cut it short
+    kv_tokens: int
+    fingerprint: str  # changes with anything in the runner that an answer's bits depend on

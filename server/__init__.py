@@ -1,0 +1,1 @@
+"""The HTTP front end, and everything that is text."""
