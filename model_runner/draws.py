@@ -1,0 +1,110 @@
+"""What a sampler is asked to do with each row of logits. `reference/sampler.py` defines what the fields mean."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model_runner.batch import Batch, Ints
+from scheduler.messages import MAX_TOP_LOGPROBS
+from scheduler.plan import Admission
+
+GREEDY_BELOW = 1e-5  # a smaller temperature would overflow float32, and chooses the likeliest token anyway
+DRAW = np.dtype(
+    [
+        ("key", np.uint64),  # of the noise: a hash of seed, choice and position
+        ("slot", np.int32),
+        ("position", np.int32),  # of the token to choose, which is only scored if it is inside the prompt
+        ("prompt_length", np.int32),
+        ("alternatives", np.int32),  # how many top logprobs to report; -1 for no logprobs at all
+        ("first_bias", np.int32),  # this row's part of the biases
+        ("last_bias", np.int32),
+        ("mask", np.int32),  # which of the masks applies, or -1
+        ("top_k", np.int32),
+        ("temperature", np.float32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("presence_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("repetition_penalty", np.float32),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Draws:
+    rows: NDArray[np.void]  # a DRAW for each output row
+    bias_tokens: Ints  # distinct within a row's part
+    bias_values: NDArray[np.float32]  # minus infinity bans a token
+    masks: Ints  # [mask, word]: bit (token % 32) of word (token // 32) allows a token
+
+
+@dataclass(frozen=True)
+class Samples:
+    """By output row. Logprobs that a row did not ask for hold anything."""
+
+    tokens: Ints
+    logprobs: NDArray[np.float32]
+    top_tokens: Ints  # [row, MAX_TOP_LOGPROBS]
+    top_logprobs: NDArray[np.float32]
+
+    @staticmethod
+    def empty(rows: int) -> "Samples":
+        top = (rows, MAX_TOP_LOGPROBS)
+        return Samples(np.empty(rows, "i4"), np.empty(rows, "f4"), np.empty(top, "i4"), np.empty(top, "f4"))
+
+
+class SlotSampling:
+    """Each slot's sampling settings."""
+
+    def __init__(self, slots: int, vocabulary: int) -> None:
+        self._vocabulary = vocabulary
+        self._draws = np.zeros(slots, DRAW)
+        self._biased: dict[int, Admission] = {}
+
+    def admit(self, admission: Admission) -> None:
+        s, slot = admission.sampling, admission.slot
+        self._draws[slot] = (
+            _mix(_mix(np.array([s.seed], np.uint64)) + np.uint64(admission.choice))[0],
+            *(slot, 0, admission.prompt_length),
+            -1 if s.logprobs is None else min(s.logprobs, self._vocabulary),
+            *(0, 0, -1),
+            s.top_k if s.top_k < self._vocabulary else 0,
+            s.temperature if s.temperature >= GREEDY_BELOW else 0,
+            *(s.top_p, s.min_p, s.presence_penalty, s.frequency_penalty, s.repetition_penalty),
+        )
+        self._biased.pop(slot, None)
+        if s.logit_bias or s.min_tokens:
+            self._biased[slot] = admission
+
+    def draws(self, batch: Batch, masks: Mapping[int, bytes]) -> Draws:
+        rows = self._draws[batch.slots[batch.output_rows]]
+        rows["position"] = batch.positions[batch.output_rows] + 1
+        rows["key"] = _mix(rows["key"] + rows["position"].astype(np.uint64))
+        tokens: list[int] = []
+        values: list[float] = []
+        for row in np.flatnonzero(np.isin(rows["slot"], list(self._biased))) if self._biased else ():
+            draw = rows[row]
+            biases = _biases(self._biased[draw["slot"]], draw["position"])
+            draw["first_bias"], draw["last_bias"] = len(tokens), len(tokens) + len(biases)
+            tokens += biases
+            values += biases.values()
+        if masks:
+            rows["mask"][list(masks)] = range(len(masks))
+        words = np.frombuffer(bytearray().join(masks.values()), np.int32).reshape(-1, -(-self._vocabulary // 32))
+        return Draws(rows, np.array(tokens, np.int32), np.array(values, np.float32), words)
+
+
+def _biases(admission: Admission, position: int) -> dict[int, float]:
+    sampling = admission.sampling
+    too_early = position - admission.prompt_length < sampling.min_tokens
+    return dict(sampling.logit_bias) | dict.fromkeys(sampling.stop_tokens if too_early else (), -np.inf)
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64: nearby inputs give unrelated outputs."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)

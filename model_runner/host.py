@@ -1,0 +1,49 @@
+"""The cores and memory that this process may use, inside a container's limits."""
+
+import math
+from pathlib import Path
+
+import psutil
+
+from model_runner.settings import StartupError
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def allowed_cores() -> int:
+    """Physical cores: a second thread on one adds no multipliers and no bandwidth."""
+    process = psutil.Process()
+    threads = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(psutil.cpu_count() or 1)
+    cores = min(len(threads), psutil.cpu_count(logical=False) or len(threads))
+    match _control("cpu.max"):
+        case [quota, period] if quota != "max":
+            return max(1, min(cores, math.floor(int(quota) / int(period))))
+    return cores
+
+
+def memory() -> tuple[int, int]:
+    """Total and available bytes."""
+    machine = psutil.virtual_memory()
+    match _control("memory.max"), _control("memory.stat"):
+        case [limit], ["anon", used, *_] if limit != "max":  # the rest of what is charged is mostly file cache
+            return min(machine.total, int(limit)), min(machine.available, int(limit) - int(used))
+    return machine.total, machine.available
+
+
+def require_memory(needed: int, purpose: str) -> None:
+    _, available = memory()
+    if needed > available:
+        raise StartupError(
+            f"too little memory: {purpose} need {needed / 1e9:.1f} GB, and {available / 1e9:.1f} GB is free"
+        )
+
+
+def pool_bytes(asked: bool) -> int:
+    """By default a KV pool gets at most a quarter of memory, since cached prefixes fill it in the end."""
+    total, available = memory()
+    return int(available * 0.9) if asked else min(total // 4, available // 2)
+
+
+def _control(name: str) -> list[str]:
+    path = CGROUP / name
+    return path.read_text().split() if path.exists() else []

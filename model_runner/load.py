@@ -1,0 +1,109 @@
+"""From settings to a ready runner."""
+
+import hashlib
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from model_runner import host
+from model_runner.architecture import Architecture, read_architecture
+from model_runner.backend import Backend
+from model_runner.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
+from model_runner.decoder import load_decoder
+from model_runner.runner import ModelRunner
+from model_runner.settings import RunnerInfo, RunnerSettings, StartupError
+from scheduler.plan import PAGE_TOKENS, Capacity
+
+
+def load_runner(settings: RunnerSettings, progress: Callable[[str], None] = lambda _: None) -> ModelRunner:
+    return build_runner(read_architecture(settings.folder), settings, progress)
+
+
+def build_runner(model: Architecture, settings: RunnerSettings, progress: Callable[[str], None]) -> ModelRunner:
+    if (settings.max_model_len or 0) > model.context:
+        raise StartupError(f"--max-model-len is {settings.max_model_len}, but the model's limit is {model.context}")
+    settings = _choose_device(settings)
+    backend = _make_backend(model, settings, progress)
+    checkpoint: Checkpoint = (
+        RandomCheckpoint(backend.device)
+        if settings.load_format == "dummy"
+        else SafetensorsCheckpoint(settings.folder, backend.device)
+    )
+    if backend.device.type == "cpu":
+        host.require_memory(2 * model.parameters, "the weights")
+    decoder = load_decoder(model, checkpoint, backend, progress)
+    capacity = _fit_capacity(model, settings, backend, decoder.forward)
+    info = RunnerInfo(
+        device=backend.description,
+        backend=settings.backend,
+        vocabulary=model.vocabulary,
+        context=capacity.context,
+        model_context=model.context,
+        kv_tokens=capacity.pages // len(capacity.windows) * PAGE_TOKENS,
+        fingerprint=_fingerprint(model, settings, backend),
+    )
+    return ModelRunner(backend, decoder.forward, capacity, info)
+
+
+def _choose_device(settings: RunnerSettings) -> RunnerSettings:
+    device, backend = settings.device, settings.backend
+    if device == "auto":
+        device = "cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        raise StartupError(f"--device cuda was given, but torch {torch.__version__} finds no GPU")
+    if device == "cuda" and backend == "cpu":
+        raise StartupError("--backend cpu cannot run on --device cuda")
+    if backend == "auto":
+        backend = "triton" if device == "cuda" else "cpu"
+    return replace(settings, device=device, backend=backend, threads=settings.threads or host.allowed_cores())
+
+
+def _make_backend(model: Architecture, settings: RunnerSettings, progress: Callable[[str], None]) -> Backend[Any, Any]:
+    # Imported late: each brings its own compiler, which takes time to load and may not be installed.
+    if settings.backend == "cpu":
+        progress("Preparing kernels (the first start on a processor compiles them)")
+        from model_runner.cpu.backend import CpuBackend
+
+        return CpuBackend(model, settings)
+    if settings.backend == "triton":
+        from model_runner.gpu.backend import TritonBackend
+
+        return TritonBackend(model, settings, progress)
+    from model_runner.reference.backend import TorchBackend
+
+    return TorchBackend(model, settings)
+
+
+def _fit_capacity(
+    model: Architecture, settings: RunnerSettings, backend: Backend[Any, Any], forward: Callable[[], None]
+) -> Capacity:
+    preferred, groups = backend.preferred_capacity(), len(model.windows)
+    step_tokens = settings.max_num_batched_tokens or max(preferred.step_tokens, settings.max_num_seqs or 0)
+    slots = min(settings.max_num_seqs or preferred.slots, step_tokens)
+    capacity = replace(
+        preferred,
+        slots=slots,
+        context=settings.max_model_len or model.context,
+        step_tokens=step_tokens,
+        step_outputs=max(slots, min(preferred.step_outputs, step_tokens)),
+        windows=model.windows,
+    )
+    asked = settings.kv_cache_tokens
+    fitting = max(0, backend.affordable_pages(forward, capacity, asked is not None)) // groups * PAGE_TOKENS
+    tokens = asked or fitting
+    if fitting < max(tokens, PAGE_TOKENS):
+        raise StartupError(f"too little memory: after the weights, there is room for only {fitting} tokens of KV cache")
+    if tokens < (settings.max_model_len or 0):
+        raise StartupError(f"--max-model-len is {settings.max_model_len}, but the KV cache holds only {tokens} tokens")
+    return replace(capacity, pages=groups * -(-tokens // PAGE_TOKENS), context=min(capacity.context, tokens))
+
+
+def _fingerprint(model: Architecture, settings: RunnerSettings, backend: Backend[Any, Any]) -> str:
+    digest = hashlib.sha256(repr((model, settings.backend, backend.arithmetic, version("torch"))).encode())
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:12]

@@ -1,0 +1,60 @@
+"""The scheduler's Runner, over any back end."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from model_runner.backend import Backend
+from model_runner.batch import Batch
+from model_runner.draws import Draws, Samples, SlotSampling
+from model_runner.settings import RunnerInfo
+from model_runner.slots import SlotTables
+from scheduler.messages import Logprob
+from scheduler.plan import Capacity, StepPlan, StepResult
+
+
+class ModelRunner:
+    def __init__(
+        self, backend: Backend[Any, Any], forward: Callable[[], None], capacity: Capacity, info: RunnerInfo
+    ) -> None:
+        self.capacity, self.info = capacity, info
+        self._backend = backend
+        self._tables = SlotTables(capacity, backend.device)
+        self._sampling = SlotSampling(capacity.slots, info.vocabulary)
+        backend.allocate(capacity, self._tables)
+        self._run = backend.compile(forward)
+        self._in_flight: deque[tuple[float, Draws, Callable[[], Samples]]] = deque()
+        self._last_ended = 0.0
+
+    def forward(self, plan: StepPlan) -> None:
+        self._launched = time.perf_counter()
+        for admission in plan.admissions:
+            self._sampling.admit(admission)
+        self._tables.apply(plan)
+        if plan.page_copies:
+            self._backend.copy_pages(plan.page_copies)
+        self._batch = Batch.of(plan.chunks)
+        self._run(self._batch)
+
+    def sample(self, masks: Mapping[int, bytes] | None = None) -> None:
+        draws = self._sampling.draws(self._batch, masks or {})
+        self._in_flight.append((self._launched, draws, self._backend.sample(draws)))
+
+    def result(self) -> StepResult:
+        launched, draws, wait = self._in_flight.popleft()
+        samples = wait()
+        # A plan that queued behind another began when that one ended.
+        began, self._last_ended = max(launched, self._last_ended), time.perf_counter()
+        return StepResult(samples.tokens.tolist(), _logprobs(draws, samples), self._last_ended - began)
+
+
+def _logprobs(draws: Draws, samples: Samples) -> dict[int, Logprob]:
+    counts = draws.rows["alternatives"]
+    logprobs = {}
+    for row in np.flatnonzero(counts >= 0).tolist():
+        tokens, values = samples.top_tokens[row, : counts[row]], samples.top_logprobs[row, : counts[row]]
+        logprobs[row] = Logprob(float(samples.logprobs[row]), list(zip(tokens.tolist(), values.tolist(), strict=True)))
+    return logprobs
