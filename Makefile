@@ -1,0 +1,26 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: serve test bench
+
+serve: .venv/installed-serve
+	$(BIN)/tokenmill serve $(MODEL) $(ARGS)
+
+test: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest $(ARGS)
+
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks.serve --model $(MODEL) $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# One stamp for each extra of pyproject.toml, so that serving does not wait for the test tools.
+.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable '.$(if $(filter-out serve,$*),[$*])'
+	touch $@
