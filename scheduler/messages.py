@@ -34,6 +34,7 @@ class Submit(Struct, frozen=True, tag=True):
     choice: int = 0  # with the seed, selects the sampling noise
     score_prompt: bool = False  # report the prompt's logprobs too, with `sampling.logprobs` alternatives
     cache_scope: bytes = b""  # only sequences of one scope share cached prefixes
+    caller: int = 0  # which API key sent it; callers take turns in the queue
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -73,6 +74,8 @@ class Stats(Struct, frozen=True, array_like=True):
     pages_total: int
     kv_tokens: int  # places in the used pages that hold a token
     preemptions: int  # since the start
+    drafted: int = 0  # drafts that the model checked, since the start
+    accepted: int = 0  # those of them that it kept
 
 
 class Report(Struct, frozen=True, tag=True):

@@ -85,6 +85,9 @@ class StepResult(Struct, frozen=True):
     tokens: list[int]  # one for each output row, in the order of the plan's chunks
     logprobs: dict[int, Logprob]  # by output row, for the sequences that asked
     seconds: float
+    # Only from a runner that drafts: for each output row, the chosen token's probability after temperature
+    # (at temperature 1, for a greedy sequence).
+    confidence: list[float] = []
 
 
 class Runner(Protocol):

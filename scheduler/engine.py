@@ -1,0 +1,113 @@
+"""Drives a runner: takes requests, launches plans, and turns their results into outputs."""
+
+from collections import deque
+from typing import Literal
+
+from scheduler.messages import Output, Report, Started, Stats, Submit
+from scheduler.plan import Chunk, Runner, StepResult
+from scheduler.planner import Batch, Planner
+from scheduler.sequence import Sequence
+
+
+class Engine:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._capacity = runner.capacity
+        self._planner = Planner(self._capacity)
+        self._in_flight: deque[Batch] = deque()
+        self._needing_no_step: dict[int, Output] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._planner.sequences or self._in_flight or self._needing_no_step)
+
+    def submit(self, request: Submit) -> None:
+        """Queue a sequence. Raises ValueError for one that can never run."""
+        length, context = len(request.prompt), self._capacity.context
+        if not length:
+            raise ValueError("The prompt is empty.")
+        if request.max_tokens < 0:
+            raise ValueError("max_tokens is negative.")
+        if length + request.max_tokens > context:
+            raise ValueError(f"{length} prompt tokens and {request.max_tokens} more exceed the context of {context}.")
+        if request.id in self._planner.sequences or request.id in self._needing_no_step:
+            raise ValueError(f"Sequence {request.id} is already running.")
+        sequence = Sequence(request, request.prompt.copy(), self._planner.queue.ticket(request.caller))
+        if request.max_tokens or sequence.scoring:
+            self._planner.add(sequence)
+        else:
+            logprobs_asked = request.sampling.logprobs is not None
+            self._needing_no_step[request.id] = Output(
+                request.id, [], "length", [] if logprobs_asked else None, [] if request.score_prompt else None
+            )
+
+    def abort(self, id: int) -> None:
+        """Drop a sequence, wherever it is. Nothing more is reported about it."""
+        self._needing_no_step.pop(id, None)
+        if sequence := self._planner.sequences.get(id):
+            self._planner.remove(sequence)
+            for batch in self._in_flight:
+                batch.started = [started for started in batch.started if started.id != id]
+
+    def stats(self) -> Stats:
+        return self._planner.stats()
+
+    def step(self) -> Report:
+        """Launch as many plans as the runner takes, then wait for the oldest."""
+        while len(self._in_flight) < self._capacity.plans_in_flight and (batch := self._planner.plan()):
+            self._runner.forward(batch.plan)
+            self._runner.sample()
+            self._in_flight.append(batch)
+
+        outputs = list(self._needing_no_step.values())
+        started = [Started(output.id, 0) for output in outputs]
+        self._needing_no_step.clear()
+        if not self._in_flight:
+            return Report(started, outputs, self.stats(), 0.0)
+        batch, result = self._in_flight.popleft(), self._runner.result()
+        self._take_results(batch, result, outputs)
+        streams = len(batch.streams)
+        self._planner.pacer.observe(streams, batch.plan.chunks[streams:], result.seconds)
+        return Report(started + batch.started, outputs, self.stats(), result.seconds)
+
+    def _take_results(self, batch: Batch, result: StepResult, outputs: list[Output]) -> None:
+        sampled, row = result.tokens, 0
+        for sequence, chunk in zip(batch.streams + batch.readers, batch.plan.chunks, strict=True):
+            count = chunk.outputs
+            if sequence.live and count:
+                token, tokens = sampled[row], sequence.tokens
+                # Nearly every row is this case, and a GPU brings a thousand of them a step.
+                if count == 1 and sequence.plain and token not in sequence.stop_tokens and len(tokens) < sequence.end:
+                    tokens.append(token)
+                    outputs.append(Output(sequence.id, [token]))
+                elif output := self._take_chunk(sequence, chunk, result, row):
+                    outputs.append(output)
+            row += count
+
+    def _take_chunk(self, sequence: Sequence, chunk: Chunk, result: StepResult, first_row: int) -> Output | None:
+        request, tokens = sequence.request, sequence.tokens
+        is_first = len(tokens) == len(request.prompt)
+        rows = []
+        finish: Literal["stop", "length"] | None = None
+        for row in range(first_row, first_row + chunk.outputs):
+            if sequence.scoring:
+                sequence.scores.append(result.logprobs[row])
+                continue
+            rows.append(row)
+            tokens.append(result.tokens[row])
+            if tokens[-1] in sequence.stop_tokens:
+                finish = "stop"
+                break
+        if not finish and len(tokens) > sequence.end and not sequence.scoring:
+            finish = "length"
+        if finish:
+            self._planner.remove(sequence)
+        elif not rows:
+            return None
+        return Output(
+            sequence.id,
+            [result.tokens[row] for row in rows],
+            finish,
+            None if request.sampling.logprobs is None else [result.logprobs[row] for row in rows],
+            sequence.scores if request.score_prompt and is_first else None,
+        )

@@ -1,0 +1,181 @@
+"""Chooses what each step computes: streams first, then admissions, then prompts."""
+
+from msgspec import Struct, structs
+
+from scheduler.messages import Started, Stats
+from scheduler.pacing import Pacer
+from scheduler.page_tables import MIN_SHARED_TOKENS, PageTables
+from scheduler.plan import PAGE_TOKENS, Admission, Capacity, Chunk, StepPlan, TokenWrite
+from scheduler.sequence import Sequence, common_tokens
+from scheduler.waiting import WaitingQueue
+
+READERS_AHEAD = 16  # prompts admitted even when a step cannot read them all, so that short ones can pass long ones
+
+
+class Batch(Struct):
+    """A plan, and whose its chunks are: first one for each of `streams`, then one for each of `readers`."""
+
+    plan: StepPlan
+    streams: list[Sequence] = []
+    readers: list[Sequence] = []
+    started: list[Started] = []
+    drafts: dict[Sequence, list[int]] = {}
+
+
+class Planner:
+    def __init__(self, capacity: Capacity) -> None:
+        self.pages = PageTables(capacity)
+        self.pacer = Pacer(capacity)
+        self.queue = WaitingQueue()
+        self.sequences: dict[int, Sequence] = {}  # all that have not ended
+        # Dictionaries serve as ordered sets, oldest first.
+        self.readers: dict[Sequence, None] = {}  # running, with known tokens still to compute
+        self.streams: dict[Sequence, None] = {}  # running, one new token a step
+        self._leaders: dict[Sequence, Sequence] = {}  # for each sequence that waits for another's prompt, that other
+        self._capacity = capacity
+        # Every running sequence must be able to get a row in every step.
+        self._free_slots = list(reversed(range(min(capacity.slots, capacity.step_tokens))))
+        self._blocked: tuple[Sequence, int] | None = None  # the first in the queue and the pages that it waits for
+        self._preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.sequences[sequence.id] = sequence
+        self.queue.push(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        sequence.live = False
+        del self.sequences[sequence.id]
+        if sequence.slot >= 0:
+            self.readers.pop(sequence, None)
+            self.streams.pop(sequence, None)
+            self._free_slots.append(sequence.slot)
+            self.pages.release(sequence)
+            self._wake_followers(sequence)
+        elif sequence in self._leaders:
+            del self._leaders.pop(sequence).followers[sequence]
+        else:
+            self.queue.remove(sequence)
+
+    def plan(self) -> Batch | None:
+        """The next step, which the caller must launch; None if nothing can be done before a result arrives."""
+        batch = Batch(StepPlan([], [], [], [], []))
+        self._plan_streams(batch)
+        self._admit(batch)
+        if self.readers:
+            self._plan_readers(batch)
+        return batch if batch.plan.chunks else None
+
+    def stats(self) -> Stats:
+        running = [*self.streams, *self.readers]
+        pool = self.pages.pool
+        used = pool.total - pool.free
+        empty = sum([sequence.room - sequence.planned for sequence in running]) * len(self._capacity.windows)
+        waiting = len(self.sequences) - len(running)
+        return Stats(len(running), waiting, used, pool.total, used * PAGE_TOKENS - empty, self._preemptions)
+
+    def _plan_streams(self, batch: Batch) -> None:
+        chunks, streams = batch.plan.chunks, batch.streams
+        for sequence in list(self.streams):
+            position = sequence.planned
+            if position == sequence.end or not sequence.live:
+                continue
+            if position == sequence.room and not self._make_room(sequence, position + 1, batch.plan):
+                continue
+            sequence.planned = position + 1
+            chunks.append(Chunk(sequence.slot, position, 1, 1))
+            streams.append(sequence)
+
+    def _plan_readers(self, batch: Batch) -> None:
+        for reader, count in self.pacer.share(self.readers, len(batch.streams)).items():
+            start, stop = reader.planned, reader.planned + count
+            if count and reader.live and self._make_room(reader, stop, batch.plan):
+                reader.planned = stop
+                outputs = max(stop - max(start, reader.first_output), 0)
+                batch.plan.chunks.append(Chunk(reader.slot, start, count, outputs))
+                batch.readers.append(reader)
+        for reader in batch.readers:
+            self.pages.publish_all(reader)
+            self._wake_followers(reader)
+            if not reader.unread:
+                del self.readers[reader]
+                self.streams[reader] = None
+
+    def _make_room(self, sequence: Sequence, stop: int, plan: StepPlan) -> bool:
+        """Preempt the newest until the pages are there. False if that came to the sequence itself.
+
+        Streams are planned before readers, and each oldest first, so a victim never has a chunk in this plan.
+        """
+        self.pages.advance(sequence)
+        while sequence.live and not self.pages.grow(sequence, stop, plan):
+            victim = next(reversed(self.readers or self.streams))
+            self.remove(victim)
+            self.add(victim.restarted())
+            self._preemptions += 1
+        return sequence.live
+
+    def _admit(self, batch: Batch) -> None:
+        unread = sum(reader.unread for reader in self.readers)
+        while (
+            self.queue
+            and len(self._free_slots) > len(self._leaders)  # a follower keeps its claim to a slot
+            and (len(self.readers) < READERS_AHEAD or unread < self._capacity.step_tokens)
+        ):
+            sequence = self.queue.first()
+            if self._blocked and self._blocked[0] is sequence and self._blocked[1] > self.pages.unpromised:
+                return
+            self._blocked = None
+            sequence.first_output = len(sequence.scores) if sequence.scoring else len(sequence.tokens) - 1
+            hit = self.pages.find(sequence, sequence.first_output)
+            if self._follow(sequence, hit.tokens):
+                continue
+            pages = self.pages.pages_to_admit(sequence, hit)
+            if pages > self.pages.unpromised:
+                self._blocked = (sequence, pages)  # nobody passes it, or a long prompt could wait for ever
+                return
+            self.queue.remove(sequence)
+            self.readers[sequence] = None
+            sequence.slot = self._free_slots.pop()
+            self.pages.attach(sequence, hit, batch.plan)
+            _write_admission(sequence, batch.plan)
+            unread += sequence.unread
+            if not sequence.started:
+                sequence.started = True
+                batch.started.append(Started(sequence.id, hit.tokens))
+
+    def _follow(self, sequence: Sequence, cached: int) -> bool:
+        """Set a sequence aside if a reader is about to compute the tokens that it needs next."""
+        stop, index = cached + MIN_SHARED_TOKENS, cached // PAGE_TOKENS
+        if stop > sequence.first_output:
+            return False
+        wanted = sequence.tokens[cached:stop]
+        for leader in self.readers:
+            if leader.tokens[cached:stop] != wanted or leader.hash_before(index) != sequence.hash_before(index):
+                continue
+            shared = _common_start(sequence, leader, index, min(sequence.first_output, leader.end))
+            if shared >= max(cached, leader.planned) + MIN_SHARED_TOKENS:
+                self.queue.remove(sequence)
+                self._leaders[sequence] = leader
+                leader.followers[sequence] = shared
+                return True
+        return False
+
+    def _wake_followers(self, leader: Sequence) -> None:
+        for follower, position in list(leader.followers.items()):
+            if position <= leader.planned or not leader.live:
+                del leader.followers[follower], self._leaders[follower]
+                self.queue.push(follower)
+
+
+def _common_start(first: Sequence, second: Sequence, index: int, limit: int) -> int:
+    """How many of the first `limit` tokens agree, given that the pages before `index` do."""
+    while (count := common_tokens(first.page_bytes(index, limit), second.page_bytes(index, limit))) == PAGE_TOKENS:
+        index += 1
+    return index * PAGE_TOKENS + count
+
+
+def _write_admission(sequence: Sequence, plan: StepPlan) -> None:
+    request, sampling = sequence.request, sequence.request.sampling
+    if request.score_prompt and sampling.logprobs is None:
+        sampling = structs.replace(sampling, logprobs=0)
+    plan.admissions.append(Admission(sequence.slot, len(request.prompt), request.choice, sampling))
+    plan.token_writes.append(TokenWrite(sequence.slot, 0, sequence.tokens.copy()))
