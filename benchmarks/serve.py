@@ -71,7 +71,7 @@ def visit(server: Server, workloads: dict[str, Workload], args: argparse.Namespa
             measure(url, args.model, WARM_UP, api_key)
             entries: dict[str, Figures | str] = {"start": {"ready": ready, **resting_cost(process)} if process else {}}
         except ServerFailure as failure:
-            return {"start": str(failure)} | dict.fromkeys(names, "it did not start")
+            return {"start": str(failure), **dict.fromkeys(names, "it did not start")}
         for name in names:
             print(f"{server.name}: {name}", file=sys.stderr)
             workload = dataclasses.replace(workloads[name], chats=workloads[name].chats[: args.limit])
