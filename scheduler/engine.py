@@ -1,21 +1,31 @@
 """Drives a runner: takes requests, launches plans, and turns their results into outputs."""
 
 from collections import deque
+from itertools import zip_longest
 from typing import Literal
 
+from msgspec import structs
+
 from scheduler.messages import Output, Report, Started, Stats, Submit
-from scheduler.plan import Chunk, Runner, StepResult
+from scheduler.plan import Runner, StepResult
 from scheduler.planner import Batch, Planner
 from scheduler.sequence import Sequence
+from scheduler.speculation import Speculation
+from scheduler.speculation.speculator import Speculator
 
 
 class Engine:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, speculation: Speculation | None = None) -> None:
         self._runner = runner
         self._capacity = runner.capacity
         self._planner = Planner(self._capacity)
         self._in_flight: deque[Batch] = deque()
         self._needing_no_step: dict[int, Output] = {}
+        self._drafted = self._accepted = 0
+        self._speculator: Speculator | None = None
+        if speculation and (speculation.ngram or speculation.self_runner or speculation.draft_runner):
+            self._speculator = Speculator(speculation, self._capacity, self._planner.pages)
+            self._planner.on_release = self._speculator.forget
 
     @property
     def busy(self) -> bool:
@@ -50,11 +60,13 @@ class Engine:
                 batch.started = [started for started in batch.started if started.id != id]
 
     def stats(self) -> Stats:
-        return self._planner.stats()
+        return structs.replace(self._planner.stats(), drafted=self._drafted, accepted=self._accepted)
 
     def step(self) -> Report:
         """Launch as many plans as the runner takes, then wait for the oldest."""
-        while len(self._in_flight) < self._capacity.plans_in_flight and (batch := self._planner.plan()):
+        while self._can_launch() and (batch := self._planner.plan()):
+            if self._speculator and not self._in_flight:
+                self._speculator.add_drafts(batch)
             self._runner.forward(batch.plan)
             self._runner.sample()
             self._in_flight.append(batch)
@@ -68,7 +80,14 @@ class Engine:
         self._take_results(batch, result, outputs)
         streams = len(batch.streams)
         self._planner.pacer.observe(streams, batch.plan.chunks[streams:], result.seconds)
-        return Report(started + batch.started, outputs, self.stats(), result.seconds)
+        if self._speculator:
+            self._speculator.observe(batch, result.seconds)
+        return Report(started + batch.started, outputs, self.stats(), batch.draft_seconds + result.seconds)
+
+    def _can_launch(self) -> bool:
+        if self._in_flight and self._speculator and self._speculator.wants_next_step(self._in_flight[-1]):
+            return False
+        return len(self._in_flight) < self._capacity.plans_in_flight
 
     def _take_results(self, batch: Batch, result: StepResult, outputs: list[Output]) -> None:
         sampled, row = result.tokens, 0
@@ -80,34 +99,42 @@ class Engine:
                 if count == 1 and sequence.plain and token not in sequence.stop_tokens and len(tokens) < sequence.end:
                     tokens.append(token)
                     outputs.append(Output(sequence.id, [token]))
-                elif output := self._take_chunk(sequence, chunk, result, row):
+                elif output := self._take_rows(
+                    sequence, range(row, row + count), result, batch.drafts.get(sequence, [])
+                ):
                     outputs.append(output)
             row += count
 
-    def _take_chunk(self, sequence: Sequence, chunk: Chunk, result: StepResult, first_row: int) -> Output | None:
+    def _take_rows(self, sequence: Sequence, rows: range, result: StepResult, drafts: list[int]) -> Output | None:
         request, tokens = sequence.request, sequence.tokens
         is_first = len(tokens) == len(request.prompt)
-        rows = []
-        finish: Literal["stop", "length"] | None = None
-        for row in range(first_row, first_row + chunk.outputs):
-            if sequence.scoring:
-                sequence.scores.append(result.logprobs[row])
-                continue
-            rows.append(row)
-            tokens.append(result.tokens[row])
-            if tokens[-1] in sequence.stop_tokens:
-                finish = "stop"
+        if sequence.scoring:
+            count = min(len(rows), len(request.prompt) - 1 - len(sequence.scores))
+            sequence.scores += [result.logprobs[row] for row in rows[:count]]
+            rows = rows[count:]
+
+        # Each row after the first was computed from a draft, so it counts only while the drafts have been right.
+        new: list[int] = []
+        for row, draft in zip_longest(rows, drafts):
+            new.append(result.tokens[row])
+            if new[-1] != draft or new[-1] in sequence.stop_tokens:
                 break
-        if not finish and len(tokens) > sequence.end and not sequence.scoring:
+        tokens += new
+        if drafts:
+            sequence.planned += len(new) - 1
+            self._drafted += len(drafts)
+            self._accepted += len(new) - 1
+
+        finish: Literal["stop", "length"] | None = None
+        if new and new[-1] in sequence.stop_tokens:
+            finish = "stop"
+        elif len(tokens) > sequence.end and not sequence.scoring:
             finish = "length"
         if finish:
             self._planner.remove(sequence)
-        elif not rows:
+        elif not new:
             return None
+        logprobs = None if request.sampling.logprobs is None else [result.logprobs[row] for row in rows[: len(new)]]
         return Output(
-            sequence.id,
-            [result.tokens[row] for row in rows],
-            finish,
-            None if request.sampling.logprobs is None else [result.logprobs[row] for row in rows],
-            sequence.scores if request.score_prompt and is_first else None,
+            sequence.id, new, finish, logprobs, sequence.scores if request.score_prompt and is_first else None
         )

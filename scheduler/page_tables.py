@@ -142,7 +142,7 @@ class PageTables:
 
     def _pages_ahead(self, sequence: Sequence, have: int) -> int:
         """The most pages that a sequence adds to those it holds while it reads its tokens and grows a little."""
-        ahead = pages_for(min(len(sequence.tokens) + GROWTH_TOKENS, sequence.end)) - have
+        ahead = max(pages_for(min(len(sequence.tokens) + GROWTH_TOKENS, sequence.end)) - have, 0)
         return sum(
             ahead if window is None else min(ahead, pages_for(window + self._step_tokens) + 1)
             for window in self._windows

@@ -1,5 +1,7 @@
 """Chooses what each step computes: streams first, then admissions, then prompts."""
 
+from collections.abc import Callable
+
 from msgspec import Struct, structs
 
 from scheduler.messages import Started, Stats
@@ -19,7 +21,8 @@ class Batch(Struct):
     streams: list[Sequence] = []
     readers: list[Sequence] = []
     started: list[Started] = []
-    drafts: dict[Sequence, list[int]] = {}
+    drafts: dict[Sequence, list[int]] = {}  # the tokens after a stream's last, which its chunk checks
+    draft_seconds: float = 0.0
 
 
 class Planner:
@@ -31,6 +34,7 @@ class Planner:
         # Dictionaries serve as ordered sets, oldest first.
         self.readers: dict[Sequence, None] = {}  # running, with known tokens still to compute
         self.streams: dict[Sequence, None] = {}  # running, one new token a step
+        self.on_release: Callable[[Sequence], None] | None = None  # told of each sequence that gives up its slot
         self._leaders: dict[Sequence, Sequence] = {}  # for each sequence that waits for another's prompt, that other
         self._capacity = capacity
         # Every running sequence must be able to get a row in every step.
@@ -50,6 +54,8 @@ class Planner:
             self.streams.pop(sequence, None)
             self._free_slots.append(sequence.slot)
             self.pages.release(sequence)
+            if self.on_release:
+                self.on_release(sequence)
             self._wake_followers(sequence)
         elif sequence in self._leaders:
             del self._leaders.pop(sequence).followers[sequence]
@@ -79,7 +85,8 @@ class Planner:
             position = sequence.planned
             if position == sequence.end or not sequence.live:
                 continue
-            if position == sequence.room and not self._make_room(sequence, position + 1, batch.plan):
+            on_new_page = position == sequence.room or position // PAGE_TOKENS > sequence.published
+            if on_new_page and not self._make_room(sequence, position + 1, batch.plan):
                 continue
             sequence.planned = position + 1
             chunks.append(Chunk(sequence.slot, position, 1, 1))

@@ -80,9 +80,6 @@ class FakeRunner:
         self.most_in_flight = 0
         self._results = deque()
         self._forwarded = None
-        self._rough = set()  # places whose last writer was a low-bit copy
-        if shares:
-            self._rough = shares._rough
         self._junk = count(1 << 40)
 
     @property
@@ -104,11 +101,6 @@ class FakeRunner:
         memory.pages.update({to: self._page(source).copy() for source, to in plan.page_copies})
         written = [place for chunk in plan.chunks for place in self._store(chunk)]
         assert len(written) == len(set(written)), "two rows wrote one place"
-        if self.shared:
-            self._rough.update(written)
-        else:
-            self._rough.difference_update(written)
-            assert not self._rough, "the model left a draft's keys and values in place"
         self._forwarded = plan
         self.plans.append(plan)
 
@@ -166,7 +158,9 @@ class FakeRunner:
             digest = self._page(table[index])[offset] if chunk.start else group
             for position in range(chunk.start, chunk.start + chunk.count):
                 index, offset = divmod(position, PAGE_TOKENS)
-                digest = self._page(table[index])[offset] = mix(digest, tokens[position])
+                # A low-bit copy stores negatives, which it can read and which spoil the model's answer.
+                digest = mix(abs(digest) if self.shared else digest, tokens[position])
+                self._page(table[index])[offset] = -digest if self.shared else digest
                 yield table[index], offset
 
     def _read(self, slot, group, window, position):
@@ -174,4 +168,5 @@ class FakeRunner:
         places = []
         for index in range(first // PAGE_TOKENS, position // PAGE_TOKENS + 1):
             places += self._page(table[index])
-        return places[first % PAGE_TOKENS :][: position + 1 - first]
+        places = places[first % PAGE_TOKENS :][: position + 1 - first]
+        return map(abs, places) if self.shared else places

@@ -167,7 +167,7 @@ def random_load(simulation, rng, bursts=8):
             stop_tokens=frozenset(rng.sample(range(VOCABULARY), rng.choice([0, 0, 2]))),
             logprobs=rng.choice([None, 0]),
         )
-        max_tokens = min(rng.choice([0, 1, 2, 20, 70, 300]), context - len(prompt))
+        max_tokens = min(rng.choice([0, 1, 2, 20, 70, 150, 300]), context - len(prompt))
         fields = {"score_prompt": rng.random() < 0.2, "cache_scope": rng.choice([b"", b"", b"other"])}
         for choice in range(rng.choice([1, 1, 3])):
             simulation.submit(prompt, max_tokens, sampling=sampling, choice=choice, caller=rng.randrange(2), **fields)
