@@ -122,4 +122,6 @@ def test_a_whole_run_starts_reports_and_stops_its_peers(mock, tmp_path, monkeypa
     assert text.endswith("(refuses) | - | - |")
     with contextlib.suppress(psutil.NoSuchProcess):
         orphan = psutil.Process(int(worker.read_text()))
+        with contextlib.suppress(psutil.TimeoutExpired):
+            orphan.wait(5)  # a kill is not instant, and nobody may be there to reap it
         assert orphan.status() == psutil.STATUS_ZOMBIE
