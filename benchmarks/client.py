@@ -87,7 +87,7 @@ def load_tokenizer(model: str) -> Any:
 def token_counts(reply: Reply) -> tuple[int, int]:
     if reply.usage:
         return reply.usage["prompt_tokens"], reply.usage["completion_tokens"]
-    # llama-cpp-python streams no usage. The end-of-turn token is added because usage counts it too.
+    # llama-cpp-python streams no usage. The end-of-turn token is added, as other servers count it.
     tokenizer = load_tokenizer(reply.request["model"])
     prompt = tokenizer.apply_chat_template(reply.request["messages"], add_generation_prompt=True, return_dict=False)
     written = len(tokenizer.encode(reply.text, add_special_tokens=False)) + 1
