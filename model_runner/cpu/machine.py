@@ -1,0 +1,59 @@
+"""What compiled code needs of the machine: atomics, calls by address, and a few system calls."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from model_runner.cpu.jit import instruction
+
+I64 = ir.IntType(64)
+
+read = types.ExternalFunction("read", types.int64(types.int32, types.int64, types.int64))
+write = types.ExternalFunction("write", types.int64(types.int32, types.int64, types.int64))
+sched_yield = types.ExternalFunction("sched_yield", types.int32())
+
+
+@instruction
+def address_of(typing: Any, array: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, I64)
+
+    return types.int64(array), emit
+
+
+@instruction
+def call(typing: Any, address: Any, arguments: Any) -> Any:
+    """Call a function of int64 arguments that returns nothing."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        function = builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer())
+        builder.call(function, [builder.extract_value(values[1], i) for i in range(len(arguments))])
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), emit
+
+
+@instruction
+def atomic_load(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load_atomic(builder.inttoptr(values[0], I64.as_pointer()), "acquire", 8)
+
+    return types.int64(types.int64), emit
+
+
+@instruction
+def atomic_store(typing: Any, address: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store_atomic(values[1], builder.inttoptr(values[0], I64.as_pointer()), "release", 8)
+
+    return types.void(types.int64, types.int64), emit
+
+
+@instruction
+def atomic_add(typing: Any, address: Any, amount: Any) -> Any:
+    """Returns the value before."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.atomic_rmw("add", builder.inttoptr(values[0], I64.as_pointer()), values[1], "acq_rel")
+
+    return types.int64(types.int64, types.int64), emit

@@ -1,0 +1,41 @@
+"""Zeroed memory that costs nothing until it is touched."""
+
+import math
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from model_runner.cpu.jit import Array
+from model_runner.cpu.tile import CACHE_LINE
+
+ARENA_BYTES = 256 << 20
+
+
+def padded(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def zeros(*shape: int, dtype: Any = np.float32, huge_pages: bool = False) -> Array:
+    """Aligned, unlike NumPy's own. Huge pages make streaming faster, but the first touch takes 2 MB."""
+    count = math.prod(shape)
+    region = mmap.mmap(-1, max(1, count * np.dtype(dtype).itemsize), flags=mmap.MAP_PRIVATE)
+    if huge_pages:
+        with suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+            region.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(region, dtype, count).reshape(shape)
+
+
+class Arena:
+    """Lays arrays end to end on huge pages."""
+
+    def __init__(self) -> None:
+        self._free: Array = np.empty(0, np.uint8)
+
+    def zeros(self, *shape: int, dtype: Any) -> Array:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            self._free = zeros(max(size, ARENA_BYTES), dtype=np.uint8, huge_pages=True)
+        taken, self._free = self._free[:size], self._free[padded(size, CACHE_LINE) :]
+        return taken.view(dtype).reshape(shape)
