@@ -1,0 +1,104 @@
+"""Turns one sequence's tokens into events. This runs for every token, so it does as little as it can."""
+
+from codecs import getincrementaldecoder
+from collections import deque
+from typing import TYPE_CHECKING
+
+from scheduler.messages import Logprob, Output
+from server.events import Event, Finish, GenerationRequest, Text, TokenLogprob
+from server.stops import StopMatcher
+
+if TYPE_CHECKING:
+    from server.vocabulary import Vocabulary
+
+Utf8Decoder = getincrementaldecoder("utf-8")
+
+
+class LogprobQueue:
+    """Holds each token's logprob until its bytes are shown, so that logprobs never run ahead of the text."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[int, bytes, Logprob | None]] = deque()
+        self._shown = b""  # released, but not yet given to a token
+        self._decoder = Utf8Decoder("replace")
+        self.offset = 0
+
+    def add(self, token: int, piece: bytes, logprob: Logprob | None) -> None:
+        self._waiting.append((token, piece, logprob))
+
+    def release(self, shown: bytes, final: bool) -> list[TokenLogprob]:
+        shown = self._shown + shown
+        entries = []
+        start = 0
+        while self._waiting and (final or start + len(self._waiting[0][1]) <= len(shown)):
+            token, piece, logprob = self._waiting.popleft()
+            share = shown[start : start + len(piece)]
+            value, top = (logprob.value, logprob.top) if logprob else (None, [])
+            entries.append(TokenLogprob(token, value, top, share, self.offset))
+            self.offset += len(self._decoder.decode(share))
+            start += len(piece)
+        self._shown = shown[start:]
+        return entries
+
+
+class Choice:
+    def __init__(self, index: int, request: GenerationRequest, stops: list[bytes], vocabulary: "Vocabulary") -> None:
+        self.index = index
+        self.prompt = request.prompts[index // request.choices]
+        self.token_count = 0
+        self._vocabulary = vocabulary
+        self._bytes_of = vocabulary.visible_bytes_of if request.skip_special_tokens else vocabulary.bytes_of
+        self._show_stop_token = request.include_stop
+        self._echo_due = request.echo
+        self._matcher = StopMatcher(stops, request.include_stop) if stops else None
+        self._logprobs = None if self.prompt.sampling.logprobs is None else LogprobQueue()
+        self._decode = Utf8Decoder("replace").decode
+
+    def advance(self, output: Output, events: list[Event]) -> bool:
+        """Appends the output's events, and says whether the choice has ended."""
+        if self._echo_due:
+            self._echo_due = False
+            events.append(self._echo(output.prompt_logprobs or []))
+        finish, matcher, logprobs = output.finish, self._matcher, self._logprobs
+        hidden = len(output.tokens) - 1 if finish == "stop" and not self._show_stop_token else -1
+        shown = b""
+        # Token by token, so that the result is the same however the engine grouped them.
+        for position, token in enumerate(output.tokens):
+            self.token_count += 1
+            piece = b"" if position == hidden else self._bytes_of(token)
+            if logprobs and output.logprobs:
+                logprobs.add(token, piece, output.logprobs[position])
+            if matcher:
+                piece, stopped = matcher.feed(piece, self.token_count > self.prompt.sampling.min_tokens)
+                if stopped:
+                    shown += piece
+                    finish = "stop"
+                    break
+            shown += piece
+        ended = finish is not None
+        if ended and matcher:
+            shown += matcher.held
+        text = self._decode(shown, ended)
+        entries = logprobs.release(shown, ended) if logprobs else None
+        if text or entries:
+            events.append(Text(self.index, text, entries))
+        if finish is not None:
+            events.append(Finish(self.index, finish))
+        return ended
+
+    def _echo(self, prompt_logprobs: list[Logprob]) -> Text:
+        pieces = [self._vocabulary.bytes_of(token) for token in self.prompt.tokens]
+        data = b"".join(pieces)
+        spelled = data.decode(errors="replace")
+        text = spelled if self.prompt.text is None else self.prompt.text
+        if not self._logprobs:
+            return Text(self.index, text)
+        queue = LogprobQueue()
+        for token, piece, logprob in zip(self.prompt.tokens, pieces, [None, *prompt_logprobs], strict=True):
+            queue.add(token, piece, logprob)
+        entries = queue.release(data, final=True)
+        added = max(0, spelled.find(text))  # a start token or a space that the tokenizer put before the text
+        for entry in entries:
+            entry.offset = min(max(0, entry.offset - added), len(text))
+        self._logprobs.offset = len(text)
+        return Text(self.index, text, entries)

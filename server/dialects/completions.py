@@ -1,0 +1,89 @@
+"""/v1/completions"""
+
+from typing import Annotated, Any
+
+from msgspec.structs import replace
+from pydantic import Field, PlainValidator
+
+from scheduler.messages import MAX_TOP_LOGPROBS
+from server import limits
+from server.body import parse
+from server.dialects.openai import OpenAIFields, OpenAIWriter, finite
+from server.errors import ApiError
+from server.events import Event, Finish, GenerationRequest, Text, TokenLogprob
+from server.model import ServedModel
+
+DEFAULT_MAX_TOKENS = 16
+
+
+def _is_prompt(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
+
+
+def _as_batch(value: Any) -> list[str | list[int]]:
+    if _is_prompt(value):
+        return [value]
+    if isinstance(value, list) and all(map(_is_prompt, value)):
+        return value
+    raise ValueError("Input should be a string, a list of token ids, or a list of either")
+
+
+class CompletionFields(OpenAIFields):
+    prompts: Annotated[list[str | list[int]], PlainValidator(_as_batch)] = Field(alias="prompt")
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
+class CompletionWriter(OpenAIWriter):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def streamed_choice(self, event: Event) -> dict[str, Any]:
+        if isinstance(event, Finish):
+            return {"index": event.index, "text": "", "logprobs": None, "finish_reason": event.reason}
+        logprobs = None if event.logprobs is None else self._logprobs(event.logprobs)
+        return {"index": event.index, "text": event.text, "logprobs": logprobs, "finish_reason": None}
+
+    def whole_choice(self, text: Text, finish: Finish) -> dict[str, Any]:
+        return self.streamed_choice(text) | {"finish_reason": finish.reason}
+
+    def _logprobs(self, entries: list[TokenLogprob]) -> dict[str, Any]:
+        return {
+            "tokens": [self.vocabulary.name_of(entry.token) for entry in entries],
+            "token_logprobs": [None if entry.value is None else finite(entry.value) for entry in entries],
+            "top_logprobs": [self._alternatives(entry) for entry in entries],
+            "text_offset": [entry.offset for entry in entries],
+        }
+
+    def _alternatives(self, entry: TokenLogprob) -> dict[str, float] | None:
+        """The likeliest tokens and, as from OpenAI, the chosen one. Of two that read alike, the likelier stays."""
+        if entry.value is None:
+            return None
+        alternatives: dict[str, float] = {}
+        for token, value in (*entry.top, (entry.token, entry.value)):
+            alternatives.setdefault(self.vocabulary.name_of(token), finite(value))
+        return alternatives
+
+
+def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, CompletionWriter]:
+    fields = parse(body, CompletionFields)
+    model.check_name(fields.model)
+    choices = len(fields.prompts) * fields.n
+    if choices > limits.SEQUENCES:
+        raise ApiError(f"The number of prompts times `n` is {choices}; the limit is {limits.SEQUENCES}.", "prompt")
+    sampling = fields.sampling(model, fields.logprobs)
+    prompts = []
+    for given in fields.prompts:
+        tokens = model.encode(given, fields.add_special_tokens) if isinstance(given, str) else given
+        max_tokens = fields.token_limit
+        default = max(DEFAULT_MAX_TOKENS, fields.min_tokens)
+        if max_tokens is None and len(tokens) + default <= model.info.context:
+            max_tokens = default
+        prompt = fields.prompt(model, sampling, tokens, "prompt", max_tokens)
+        prompts.append(replace(prompt, text=given) if isinstance(given, str) else prompt)
+    if fields.echo and fields.logprobs is not None:
+        count = sum(len(prompt.tokens) for prompt in prompts) * fields.n * (fields.logprobs + 1)
+        if count > limits.ECHOED_LOGPROBS:
+            raise ApiError(f"`echo` would return {count} logprobs; the limit is {limits.ECHOED_LOGPROBS}.", "logprobs")
+    return fields.request(prompts, fields.echo), CompletionWriter(fields, model, choices, fields.logprobs is not None)

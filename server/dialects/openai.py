@@ -1,0 +1,179 @@
+"""What OpenAI's chat and completions APIs share."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from msgspec import json
+from pydantic import Field, model_validator
+
+from server.body import Fields
+from server.dialects.sampling import SamplingFields
+from server.errors import ApiError, unsupported
+from server.events import Event, Finish, Text, TokenLogprob, Usage
+from server.model import ServedModel
+
+LOGPROB_FLOOR = -9999.0
+MOST_TOKENS = 2**31
+
+# Fields, OpenAI's and other servers', that would change the reply and that we lack; and the values of each,
+# beside null, false, zero and empty, that ask for nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": (),
+    "chat_template": (),
+    "chat_template_kwargs": (),
+    "documents": (),
+    "function_call": ("none", "auto"),
+    "functions": (),
+    "grammar": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "json_schema": (),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "moderation": (),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "reasoning_effort": ("none",),
+    "response_format": ({"type": "text"},),
+    "return_token_ids": (),
+    "return_tokens_as_token_ids": (),
+    "structured_outputs": (),
+    "suffix": (),
+    "tool_choice": ("none", "auto"),
+    "tools": (),
+    "truncate_prompt_tokens": (),
+    "typical_p": (1,),
+    "use_beam_search": (),
+    "verbosity": ("medium",),
+}
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class OpenAIFields(SamplingFields):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    best_of: int | None = None
+    max_tokens: int | None = Field(None, ge=0, le=MOST_TOKENS)
+    max_completion_tokens: int | None = Field(None, ge=0, le=MOST_TOKENS)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            for name, harmless in UNSUPPORTED.items():
+                unusable = name == "tools" and data.get("tool_choice") == "none"
+                if data.get(name) and data[name] not in harmless and not unusable:
+                    raise unsupported(name)
+            if data.get("web_search_options") is not None:  # an empty object turns it on
+                raise unsupported("web_search_options")
+        return data
+
+    @model_validator(mode="after")
+    def _refuse_best_of(self) -> "OpenAIFields":
+        if self.best_of not in (None, 1, self.n):
+            raise unsupported("best_of")
+        return self
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+
+class OpenAIWriter(ABC):
+    """The envelope around choices. A subclass says what a choice looks like."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, fields: OpenAIFields, model: ServedModel, choices: int, with_logprobs: bool) -> None:
+        self.streamed = fields.stream
+        self.choices = choices
+        self.with_logprobs = with_logprobs
+        self.vocabulary = model.prompter.vocabulary
+        self._include_usage = fields.stream_options.include_usage
+        self._envelope = {
+            "id": self.id_prefix + uuid.uuid4().hex,
+            "object": self.chunk_object if fields.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model.name,
+            "system_fingerprint": model.fingerprint,
+        }
+        # Every chunk of a stream has the same envelope, so it is encoded once.
+        self._before = b"data: " + json.encode(self._envelope).removesuffix(b"}") + b',"choices":['
+        self._after = b'],"usage":null}\n\n' if self._include_usage else b"]}\n\n"
+
+    @abstractmethod
+    def streamed_choice(self, event: Event) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def whole_choice(self, text: Text, finish: Finish) -> dict[str, Any]: ...
+
+    def chunk(self, choice: dict[str, Any]) -> bytes:
+        return self._before + json.encode(choice) + self._after
+
+    def opening(self) -> bytes:
+        return b""
+
+    def event(self, event: Event) -> bytes:
+        return self.chunk(self.streamed_choice(event))
+
+    def closing(self, usage: Usage) -> bytes:
+        last = self._before + b'],"usage":%b}\n\n' % json.encode(usage_body(usage)) if self._include_usage else b""
+        return last + b"data: [DONE]\n\n"
+
+    def failure(self, error: ApiError) -> bytes:
+        return b"data: %b\n\n" % json.encode(error_body(error))
+
+    def whole(self, events: list[Event], usage: Usage) -> dict[str, Any]:
+        texts: list[list[str]] = [[] for _ in range(self.choices)]
+        logprobs: list[list[TokenLogprob]] = [[] for _ in range(self.choices)]
+        choices = {}
+        for event in events:
+            index = event.index
+            if isinstance(event, Text):
+                texts[index].append(event.text)
+                logprobs[index] += event.logprobs or ()
+            else:
+                text = Text(index, "".join(texts[index]), logprobs[index] if self.with_logprobs else None)
+                choices[index] = self.whole_choice(text, event)
+        return self._envelope | {"choices": [choices[index] for index in sorted(choices)], "usage": usage_body(usage)}
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity or NaN."""
+    return logprob if logprob > LOGPROB_FLOOR else LOGPROB_FLOOR
+
+
+def usage_body(usage: Usage) -> dict[str, Any]:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def error_body(error: ApiError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def describe_model(model: ServedModel) -> dict[str, Any]:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "tokenmill",
+        "max_model_len": model.info.context,
+    }

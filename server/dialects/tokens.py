@@ -1,0 +1,44 @@
+"""/tokenize and /detokenize, with vLLM's fields."""
+
+from typing import Any
+
+from pydantic import Field, StrictInt
+
+from server import limits
+from server.body import Fields, parse
+from server.dialects.chat import ChatFields
+from server.errors import ApiError
+from server.model import ServedModel
+
+
+class TokenizeFields(Fields):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Any = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeFields(Fields):
+    model: str | None = None
+    tokens: list[StrictInt] = Field(max_length=limits.DETOKENIZED_TOKENS, fail_fast=True)
+
+
+def tokenize(body: bytes, model: ServedModel) -> dict[str, Any]:
+    fields = parse(body, TokenizeFields)
+    model.check_name(fields.model)
+    if (fields.prompt is None) == (fields.messages is None):
+        raise ApiError("Give either `prompt` or `messages`.", "prompt")
+    if fields.prompt is None:
+        tokens = parse(body, ChatFields).encode(model)  # read as a chat, so that the count is the chat's
+    else:
+        tokens = model.encode(fields.prompt, fields.add_special_tokens)
+    names = list(map(model.prompter.vocabulary.name_of, tokens)) if fields.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": model.info.context, "tokens": tokens, "token_strs": names}
+
+
+def detokenize(body: bytes, model: ServedModel) -> dict[str, Any]:
+    fields = parse(body, DetokenizeFields)
+    model.check_name(fields.model)
+    model.check_tokens(fields.tokens, "tokens")
+    return {"prompt": model.prompter.decode(fields.tokens)}

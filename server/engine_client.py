@@ -1,0 +1,74 @@
+"""The server's end of the engine process: starts it, talks to it and sees it die."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Self
+
+from model_runner.settings import RunnerInfo, StartupError
+from scheduler.messages import Report
+from server.wire import FrameReader, FromEngine, Loaded, LoadFailed, ToEngine, frame
+
+
+class EngineClient(asyncio.Protocol):
+    def __init__(self, module: str) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            # -P and our own path, so that a `server.py` in the user's folder is not taken for this package.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            )
+        self._reader = FrameReader(FromEngine)
+        self._load_result: Loaded | LoadFailed | None = None
+        self._load_ended = asyncio.Event()
+        self._closed = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()  # it holds nothing that needs saving
+        self._process.wait()
+
+    async def connect(self, on_report: Callable[[Report], None]) -> None:
+        self._on_report = on_report
+        self._transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=self._socket)
+
+    def send(self, message: ToEngine) -> None:
+        """Never blocks: the transport keeps what the pipe cannot take yet."""
+        if not self._transport.is_closing():
+            self._transport.write(frame(message))
+
+    async def loaded(self) -> RunnerInfo:
+        await self._load_ended.wait()
+        if not isinstance(self._load_result, Loaded):
+            raise StartupError(await self.death())
+        return self._load_result.info
+
+    async def death(self) -> str:
+        """Waits for the engine to end, and says why it did."""
+        await self._closed.wait()
+        if isinstance(self._load_result, LoadFailed):
+            return self._load_result.reason
+        status = await asyncio.to_thread(self._process.wait)
+        if status == -9:
+            return "the engine process was killed, which most often means that memory ran out"
+        return f"the engine process ended with status {status}"
+
+    def data_received(self, data: bytes) -> None:
+        for message in self._reader.feed(data):
+            if isinstance(message, Report):
+                self._on_report(message)
+            else:
+                self._load_result = message
+                self._load_ended.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closed.set()
+        self._load_ended.set()

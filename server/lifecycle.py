@@ -1,0 +1,123 @@
+"""The HTTP process from start to end. It answers while the model loads, and ends when the engine does."""
+
+import asyncio
+import gc
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING
+
+import psutil
+import uvicorn
+import uvloop
+
+from model_runner.settings import StartupError
+from server.app import Service, create_app
+from server.dialects.sampling import model_defaults
+from server.download import find_model
+from server.engine_client import EngineClient
+from server.errors import ApiError
+from server.generation import Dispatcher
+from server.metrics import Metrics
+from server.model import ServedModel
+from server.settings import Settings
+
+if TYPE_CHECKING:
+    from server.prompter import Prompter
+
+KEEP_ALIVE_SECONDS = 90  # longer than clients and proxies keep an idle connection, so that they close it first
+LAST_WRITE_SECONDS = 3  # how long a client that has stopped reading can delay the exit
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=LAST_WRITE_SECONDS,
+        )
+        super().__init__(config)
+        self._dispatcher = service.dispatcher
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.should_exit = True  # uvicorn's own handler would raise the signal again, and spoil the exit status
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._dispatcher.close(ApiError("The server is shutting down.", code="shutting_down", status=503))
+        await super().shutdown(sockets)
+
+
+def serve(settings: Settings, listener: socket.socket, engine: EngineClient) -> None:
+    """Returns after a signal. Raises StartupError when the model cannot be loaded or the engine dies."""
+    # Not `uvloop.run`, which at its end would wait for a download's thread.
+    uvloop.new_event_loop().run_until_complete(_serve(settings, listener, engine))
+
+
+async def _serve(settings: Settings, listener: socket.socket, engine: EngineClient) -> None:
+    metrics = Metrics()
+    service = Service(Dispatcher(engine.send, metrics), metrics)
+    await engine.connect(service.dispatcher.on_report)
+    http = HttpServer(service)
+
+    async def run_model() -> None:
+        try:
+            service.model = await _load(settings, engine)
+            gc.freeze()
+            _announce(service.model, listener)
+            reason = await engine.death()
+            service.dispatcher.close(ApiError(f"The server failed: {reason}.", code="engine_failed", status=503))
+            raise StartupError(reason)
+        finally:
+            http.should_exit = True
+
+    running = asyncio.create_task(run_model())
+    await http.serve([listener])
+    if running.done():
+        running.result()
+
+
+async def _load(settings: Settings, engine: EngineClient) -> ServedModel:
+    folder = await asyncio.to_thread(find_model, settings.model, settings.revision, settings.load_format != "dummy")
+    engine.send(settings.for_runner(str(folder)))
+    prompter, info = await asyncio.gather(
+        asyncio.to_thread(_load_prompter, folder, settings.chat_template), engine.loaded()
+    )
+    model = ServedModel(settings.served_model_name or settings.model, folder, prompter, info)
+    model_defaults(model)  # a bad generation config stops the start, not each request
+    return model
+
+
+def _load_prompter(folder: Path, chat_template: Path | None) -> "Prompter":
+    # transformers imports torch if it can, which costs seconds and 240 MB that text does not need.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the other cores belong to the kernels
+    from server.prompter import Prompter
+
+    return Prompter(folder, chat_template)
+
+
+def _announce(model: ServedModel, listener: socket.socket) -> None:
+    info = model.info
+    host, port = listener.getsockname()[:2]
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    cut = f" (the model allows {info.model_context})" if info.context < info.model_context else ""
+    seconds = time.time() - psutil.Process().create_time()
+    print(
+        f"Ready in {seconds:.0f} s at http://{address}/v1\n"
+        f"  model     {model.name}\n"
+        f"  device    {info.device}\n"
+        f"  back end  {info.backend}\n"
+        f"  context   {info.context} tokens{cut}\n"
+        f"  KV cache  {info.kv_tokens} tokens",
+        file=sys.stderr,
+    )

@@ -1,0 +1,41 @@
+"""Every flag, defined once. The command line, the TOKENMILL_ variables and the help all come from here."""
+
+from typing import Literal
+
+from pydantic import Field, FilePath, PositiveInt
+from pydantic_settings import BaseSettings, CliPositionalArg, SettingsConfigDict
+
+from model_runner.settings import RunnerSettings
+
+
+class Settings(BaseSettings):
+    """Serve a model over an OpenAI-compatible API. Each flag is also a variable, such as TOKENMILL_MAX_MODEL_LEN."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="TOKENMILL_",
+        env_ignore_empty=True,
+        cli_prog_name="tokenmill serve",
+        cli_kebab_case=True,
+        cli_hide_none_type=True,
+    )
+
+    model: CliPositionalArg[str] = Field(description="a Hugging Face model id, or a folder")
+    host: str = Field("127.0.0.1", description="the address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="the port to listen on; 0 takes a free one")
+    served_model_name: str | None = Field(None, description="the model's name in the API, if not MODEL")
+    revision: str | None = Field(None, description="the branch, tag or commit to download")
+    chat_template: FilePath | None = Field(None, description="a Jinja file to use in place of the model's template")
+
+    # Each of these goes to the field of the same name in RunnerSettings.
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes the fastest present")
+    backend: Literal["auto", "cpu", "triton", "torch"] = Field("auto", description="torch is the slow reference")
+    load_format: Literal["auto", "dummy"] = Field("auto", description="dummy makes random weights")
+    max_model_len: PositiveInt | None = Field(None, description="the most tokens in a prompt and its reply together")
+    max_num_seqs: PositiveInt | None = Field(None, description="the most sequences that run at once")
+    max_num_batched_tokens: PositiveInt | None = Field(None, description="the most tokens computed in one step")
+    kv_cache_tokens: PositiveInt | None = Field(None, description="the size of the KV pool, if not what fits")
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="the share of the GPU's memory to use")
+    threads: PositiveInt | None = Field(None, description="threads for CPU kernels, if not one for each core allowed")
+
+    def for_runner(self, folder: str) -> RunnerSettings:
+        return RunnerSettings(folder=folder, **self.model_dump(include=set(RunnerSettings.__struct_fields__)))
