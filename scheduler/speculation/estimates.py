@@ -7,7 +7,7 @@ from statistics import median
 TARGET = "target"
 ROW_STEPS = (*range(1, 9), *(size << shift for shift in range(16) for size in (10, 12, 14, 16)))
 
-PRIOR_WEIGHT = 4  # how many observations a first guess counts for
+PRIOR_WEIGHT = 8  # how many observations a first guess counts for
 TRUSTED_SAMPLES = 3
 LIFETIME_STEPS = 600  # a size that has not run for this long counts as unknown again, and so gets another try
 DRAFT_COST_GUESS = 0.3  # of the model's own step
@@ -55,7 +55,7 @@ class StepCosts:
         self._level = 1.0
         self._timings: dict[tuple[str, int], _Timings] = {}
         self._latest: _Timings | None = None
-        self._steps = 0
+        self.steps = 0
         self._answers: dict[tuple[str, int], float] = {}
 
     @property
@@ -73,7 +73,7 @@ class StepCosts:
         size = ROW_STEPS[bisect_left(ROW_STEPS, rows)]
         seconds *= self._growth(rows, size)
         timings = self._timings.setdefault((model, size), _Timings())
-        timings.last_step = self._steps
+        timings.last_step = self.steps
         trusted = len(timings.samples) >= TRUSTED_SAMPLES
         # A run of one size says how the load is moving; only a change of size says how sizes compare.
         if not trusted or timings is not self._latest:
@@ -83,9 +83,9 @@ class StepCosts:
             self._level *= min(max(seconds / self._level / timings.median, 1 / 1.3), 1.3) ** 0.3
         self._latest = timings
         if model == TARGET:
-            self._steps += 1
+            self.steps += 1
             self._answers.clear()
-            oldest = self._steps - LIFETIME_STEPS
+            oldest = self.steps - LIFETIME_STEPS
             self._timings = {key: kept for key, kept in self._timings.items() if kept.last_step > oldest}
 
     def _trusted(self, model: str) -> dict[int, float]:

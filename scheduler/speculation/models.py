@@ -25,6 +25,7 @@ class ModelDrafter(ABC):
     def __init__(self, name: str, runner: Runner) -> None:
         self._name, self._runner, self._capacity = name, runner, runner.capacity
         self._overall = Acceptance(prior=0.8)
+        self._faded_at = 0
         # Confidence means one thing for a greedy token and another for a sampled one, so they are measured apart.
         self._by_confidence = {
             (greedy, level): Acceptance((level + 0.5) / CONFIDENCE_LEVELS, self._overall)
@@ -34,7 +35,9 @@ class ModelDrafter(ABC):
 
     def forecast(self, round: Round) -> float:
         """Tokens a second if this drafter is used for the step."""
-        self._overall.fade(0.995)  # an idle drafter drifts back to its hopeful prior, and so gets another try
+        # An idle drafter drifts back to its hopeful prior, and so gets another try.
+        self._overall.fade(0.995 ** (round.costs.steps - self._faded_at))
+        self._faded_at = round.costs.steps
         drafts = self._empty_drafts(round, None)
         return self._rate_going_on(round, drafts, drafts, self._entry_seconds(round, drafts))
 
