@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, FilePath, PositiveInt
+from pydantic import Field, FilePath, PositiveInt, field_validator
 from pydantic_settings import BaseSettings, CliPositionalArg, SettingsConfigDict
 
 from model_runner.settings import RunnerSettings
@@ -36,6 +36,12 @@ class Settings(BaseSettings):
     kv_cache_tokens: PositiveInt | None = Field(None, description="the size of the KV pool, if not what fits")
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="the share of the GPU's memory to use")
     threads: PositiveInt | None = Field(None, description="threads for CPU kernels, if not one for each core allowed")
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _ignore_service_link(cls, port: object) -> object:
+        """Kubernetes sets TOKENMILL_PORT to an address in every pod beside a service named tokenmill."""
+        return cls.model_fields["port"].default if str(port).startswith("tcp://") else port
 
     def for_runner(self, folder: str) -> RunnerSettings:
         return RunnerSettings(folder=folder, **self.model_dump(include=set(RunnerSettings.__struct_fields__)))

@@ -1,11 +1,13 @@
 """Real servers for tests. Use the `server` fixture, or `running_server` for other flags."""
 
+import json
 import re
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx2
@@ -58,6 +60,12 @@ class Server:
         response = self.http.post(path, json=body)
         assert response.status_code == 200, response.text
         return response.json()
+
+    def open_request(self, path, **body):
+        """Sends a request and reads nothing. Leaving the `with` block hangs up."""
+        connection = HTTPConnection(self.url.removeprefix("http://"))
+        connection.request("POST", path, json.dumps(body))
+        return closing(connection)
 
     def metrics(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

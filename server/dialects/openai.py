@@ -38,7 +38,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "moderation": (),
     "prompt_embeds": (),
-    "prompt_logprobs": (),
     "reasoning_effort": ("none",),
     "response_format": ({"type": "text"},),
     "return_token_ids": (),
@@ -74,8 +73,9 @@ class OpenAIFields(SamplingFields):
                 unusable = name == "tools" and data.get("tool_choice") == "none"
                 if data.get(name) and data[name] not in harmless and not unusable:
                     raise unsupported(name)
-            if data.get("web_search_options") is not None:  # an empty object turns it on
-                raise unsupported("web_search_options")
+            for name in ("prompt_logprobs", "web_search_options"):  # zero and an empty object turn these on
+                if data.get(name) is not None:
+                    raise unsupported(name)
         return data
 
     @model_validator(mode="after")

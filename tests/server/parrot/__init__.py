@@ -1,0 +1,4 @@
+"""`python -m tests.server.parrot serve MODEL`: the real server and scheduler over a runner whose output is known.
+
+It says the tokens of `logit_bias` in the order given or, with none, those of the prompt, and then starts over.
+"""

@@ -1,0 +1,154 @@
+"""The command line, and how the two processes start and end."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import httpx2
+import openai
+import psutil
+import pytest
+
+from model_runner.settings import RunnerSettings
+from server.cli import parse_arguments
+from server.settings import Settings
+from tests.conftest import PATIENCE_SECONDS, ROOT, running_server, wait_for
+from tests.server.calls import COMPLETIONS, HI
+from tests.server.conftest import PARROT
+
+ENDLESS = {"prompt": [5], "max_tokens": 999_000}
+
+
+def engine_of(server):
+    [engine] = psutil.Process(server.process.pid).children()
+    return engine
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def failure(*flags, **options):
+    with running_server(*flags, wait=False, **options) as server:
+        assert server.process.wait(PATIENCE_SECONDS) == 1
+        [line] = server.log.splitlines()
+        return line
+
+
+@pytest.fixture
+def own_parrot(sentencepiece_folder):
+    with running_server("--max-model-len", 1_000_000, model=sentencepiece_folder, module=PARROT) as server:
+        yield server
+
+
+def test_flags_and_variables(monkeypatch):
+    monkeypatch.setenv("TOKENMILL_MAX_MODEL_LEN", "100")
+    monkeypatch.setenv("TOKENMILL_THREADS", "3")
+    settings = parse_arguments(["serve", "a/b", "--threads", "5", "--load-format=dummy"])
+    assert (settings.model, settings.host, settings.port) == ("a/b", "127.0.0.1", 8000)
+    assert settings.for_runner("f") == RunnerSettings("f", max_model_len=100, threads=5, load_format="dummy")
+    assert set(RunnerSettings.__struct_fields__) - set(Settings.model_fields) == {"folder"}
+
+
+def test_the_address_that_kubernetes_puts_in_the_port_variable_is_ignored(monkeypatch):
+    monkeypatch.setenv("TOKENMILL_PORT", "tcp://10.0.0.1:80")
+    assert parse_arguments(["serve", "a/b"]).port == 8000
+
+
+def test_every_flag_is_in_the_manual():
+    manual = (ROOT / "docs/configuration.md").read_text()
+    assert [name for name in Settings.model_fields if f"`--{name.replace('_', '-')}" not in manual] == ["model"]
+
+
+def test_a_bad_flag_a_taken_port_or_a_wrong_folder_gives_one_line(tmp_path):
+    assert "--threads 0" in failure("--threads", 0)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in failure("--port", taken.getsockname()[1])
+    assert "has no config.json" in failure(model=tmp_path)
+
+
+def test_alive_but_not_ready_while_loading(sentencepiece_folder, tmp_path):
+    gate = tmp_path / "gate"
+    gate.touch()
+    env = os.environ | {"PARROT_WAITS_FOR_REMOVAL_OF": str(gate)}
+    with running_server(model=sentencepiece_folder, module=PARROT, env=env, wait=False) as server:
+        port = wait_for(psutil.Process(server.process.pid).net_connections)[0].laddr.port
+        with httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE_SECONDS, trust_env=False) as http:
+            assert [http.get(path).status_code for path in ("/health", "/ready", "/metrics")] == [200, 503, 200]
+            assert http.post(COMPLETIONS, json={"prompt": "a"}).json()["error"]["code"] == "model_loading"
+            gate.unlink()
+            server.wait_until_ready()
+            assert http.get("/ready").status_code == 200
+
+        engine = engine_of(server)
+        server.process.kill()
+        wait_for(lambda: has_ended(engine))
+
+
+def test_open_requests_get_an_error_when_the_engine_dies(own_parrot):
+    with ThreadPoolExecutor() as pool:
+        whole = pool.submit(own_parrot.http.post, COMPLETIONS, json=ENDLESS)
+        stream = own_parrot.client.chat.completions.create(
+            model=own_parrot.model, messages=HI, stream=True, logit_bias={5: 1}
+        )
+        wait_for(lambda: own_parrot.metrics()["tokenmill_requests_running"] == 2)
+        engine_of(own_parrot).kill()
+        with pytest.raises(openai.APIError, match="engine process was killed"):
+            list(stream)
+        assert (whole.result().status_code, whole.result().json()["error"]["code"]) == (503, "engine_failed")
+    assert own_parrot.process.wait(PATIENCE_SECONDS) == 1
+    assert "engine process was killed" in own_parrot.log.splitlines()[-1]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_both_processes_cleanly(own_parrot, number):
+    engine, log = engine_of(own_parrot), own_parrot.log
+    with ThreadPoolExecutor() as pool:
+        whole = pool.submit(own_parrot.http.post, COMPLETIONS, json=ENDLESS)
+        wait_for(lambda: own_parrot.metrics()["tokenmill_requests_running"])
+        engine.send_signal(number)  # as a terminal or systemd does
+        own_parrot.process.send_signal(number)
+        assert whole.result().json()["error"]["code"] == "shutting_down"
+    assert own_parrot.process.wait(PATIENCE_SECONDS) == 0
+    assert has_ended(engine)
+    assert own_parrot.log == log
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_each_process_loads_only_its_own_libraries(server):
+    http, engine = (
+        " ".join(region.path for region in process.memory_maps())
+        for process in (psutil.Process(server.process.pid), engine_of(server))
+    )
+    assert ("libtorch" in http, "pydantic_core" in http) == (False, True)
+    assert "libtorch" in engine
+    imports = "import sys, server.engine_process; print({'fastapi', 'pydantic'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", imports], cwd=ROOT, text=True) == "set()\n"
+
+
+def test_a_wheel_runs_outside_the_checkout(own_folder, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    packages = ("server", "scheduler", "model_runner")
+    for package in packages:
+        shutil.copytree(ROOT / package, source / package, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    needed = {str(path.relative_to(source)) for name in packages for path in (source / name).rglob("*.*")}
+    build = "from setuptools.build_meta import build_wheel; build_wheel('.')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(next(source.glob("*.whl"))) as wheel:
+        assert needed <= set(wheel.namelist())
+        wheel.extractall(site)
+    assert "tokenmill = server.cli:main" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
+
+    # Both processes start from the wheel, and the runner's own refusal comes back as one line.
+    line = failure("--max-model-len", 10**9, model=own_folder, cwd=site)
+    assert line.startswith("tokenmill: error: --max-model-len is 1000000000")

@@ -1,0 +1,174 @@
+"""What replies hold and how they are streamed, over a runner whose output is known."""
+
+import pytest
+
+from tests.server.calls import CHAT, COMPLETIONS, HI, both_ways, chunks, deltas, say, text_of
+
+ENDPOINTS = pytest.mark.parametrize("path, given", [(CHAT, {"messages": HI}), (COMPLETIONS, {"prompt": "Hi"})])
+END = 2
+
+
+@pytest.fixture
+def ids(tokenizer):
+    return lambda *texts: [token for text in texts for token in tokenizer.encode(text).ids]
+
+
+@ENDPOINTS
+def test_c01_usage_chunk_only_when_asked(parrot, ids, path, given):
+    body = given | say(ids("a", "b"))
+    *rest, last = chunks(parrot, path, **body, stream_options={"include_usage": True})
+    assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 2)
+    assert all(chunk["choices"] and chunk["usage"] is None for chunk in rest)
+    assert len({(chunk["id"], chunk["created"]) for chunk in [*rest, last]}) == 1
+    assert all(chunk["choices"] and "usage" not in chunk for chunk in chunks(parrot, path, **body))
+
+
+@ENDPOINTS
+def test_c02_stop_string_across_tokens(parrot, ids, path, given):
+    body = given | say(ids("ok", " E", "ND", ".", " x")) | {"stop": ["END."]}
+    reply = both_ways(parrot, path, **body)
+    assert (text_of(reply["choices"][0]), reply["choices"][0]["finish_reason"]) == ("ok ", "stop")
+    assert reply["usage"]["completion_tokens"] == 4
+    assert deltas(parrot, path, **body) == ["ok", " "]
+
+    [cut] = both_ways(parrot, path, **body | {"max_tokens": 2})["choices"]
+    assert (text_of(cut), cut["finish_reason"]) == ("ok E", "length")
+    [kept] = both_ways(parrot, path, **body, include_stop_str_in_output=True)["choices"]
+    assert text_of(kept) == "ok END."
+
+
+@ENDPOINTS
+def test_c03_a_character_arrives_whole(parrot, ids, path, given):
+    tokens = ids("🙂")
+    assert len(tokens) > 1
+    assert deltas(parrot, path, **given, **say(tokens)) == ["🙂"]
+
+
+@ENDPOINTS
+def test_c04_stream_framing(parrot, ids, path, given):
+    response = parrot.http.post(path, json=given | say(ids("a", "\r", "\n")) | {"stream": True})
+    assert response.headers["content-type"].startswith("text/event-stream")
+    assert (response.headers["x-accel-buffering"], response.headers["cache-control"]) == ("no", "no-cache")
+    assert b"\r" not in response.content
+    lines = response.content.split(b"\n")
+    assert all(line.startswith(b"data: ") for line in lines[:-1:2])
+    assert not any(lines[1::2])
+
+
+def test_c05_impossible_tokens_get_the_floor(parrot):
+    [choice] = both_ways(parrot, COMPLETIONS, prompt="Hi", logprobs=3, max_tokens=1)["choices"]
+    assert list(choice["logprobs"]["top_logprobs"][0].values()) == [-0.5, -9999, -9999]
+    [choice] = both_ways(parrot, CHAT, messages=HI, logprobs=True, top_logprobs=2, max_tokens=1)["choices"]
+    assert [top["logprob"] for top in choice["logprobs"]["content"][0]["top_logprobs"]] == [-0.5, -9999]
+
+
+def test_c07_bytes_of_part_of_a_character(parrot, tokenizer, ids):
+    smile = [tokenizer.token_to_id(spelling) for spelling in "ðŁĻĤ"]
+    [choice] = both_ways(parrot, CHAT, messages=HI, logprobs=True, **say([*smile, *ids(" a"), END]))["choices"]
+    entries = choice["logprobs"]["content"]
+    assert [entry["bytes"] for entry in entries] == [[240], [159], [153], [130], [32, 97], []]
+    assert (entries[0]["token"], entries[-1]["token"]) == ("bytes:\\xf0", "<|im_end|>")
+    assert text_of(choice) == "🙂 a"
+
+
+def test_sentencepiece_keeps_spaces_and_bytes(sentencepiece_parrot):
+    tokens = sentencepiece_parrot.post("/tokenize", prompt="ab 🙂", add_special_tokens=False)["tokens"]
+    padding = 279
+    [choice] = both_ways(sentencepiece_parrot, CHAT, messages=HI, logprobs=True, **say([*tokens, padding]))["choices"]
+    assert text_of(choice) == " ab 🙂"
+    spelled = [bytes(entry["bytes"]) for entry in choice["logprobs"]["content"]]
+    assert spelled == [b" ab", b" ", b"\xf0", b"\x9f", b"\x99", b"\x82", b""]
+
+
+def test_echo_gives_the_prompt_as_written(sentencepiece_parrot):
+    body = {"prompt": "ab b", "echo": True, "logprobs": 0, "max_tokens": 3}
+    [choice] = both_ways(sentencepiece_parrot, COMPLETIONS, **body)["choices"]
+    assert choice["text"] == "ab b ab b"
+    assert choice["logprobs"]["tokens"] == ["<s>", " ab", " b"] * 2
+    assert choice["logprobs"]["text_offset"] == [0, 0, 2, 4, 4, 7]
+
+
+@ENDPOINTS
+@pytest.mark.parametrize("ending", ["</s>", "<eot>", "é"])
+def test_c20_any_end_token_ends_the_reply(sentencepiece_parrot, path, given, ending):
+    first, end = sentencepiece_parrot.post("/tokenize", prompt="a" + ending, add_special_tokens=False)["tokens"]
+    body = given | say([first, end]) | {"max_tokens": 5}
+    reply = both_ways(sentencepiece_parrot, path, **body)
+    assert (text_of(reply["choices"][0]), reply["choices"][0]["finish_reason"]) == (" a", "stop")
+    assert reply["usage"]["completion_tokens"] == 2
+    assert both_ways(sentencepiece_parrot, path, **body, ignore_eos=True)["usage"]["completion_tokens"] == 5
+
+
+@pytest.mark.parametrize(
+    "fields, text",
+    [
+        ({}, "ab"),
+        ({"skip_special_tokens": False}, "a<|im_start|>b"),
+        ({"stop": "<|im_start|>"}, "a"),
+        ({"stop_token_ids": [1]}, "a"),
+        ({"stop": ["", *(f"stop {number}" for number in range(62)), "b"]}, "a"),
+        ({"stop": "a", "min_tokens": 1, "max_tokens": 9}, "ab"),
+    ],
+)
+def test_ways_to_stop(parrot, fields, text):
+    [choice] = both_ways(parrot, COMPLETIONS, **{"prompt": "a<|im_start|>b", "max_tokens": 3} | fields)["choices"]
+    assert choice["text"] == text
+
+
+def test_batched_prompts_and_choices(parrot, ids):
+    for prompts in (["a", "b c"], [ids("a"), ids("b c")]):
+        reply = both_ways(parrot, COMPLETIONS, prompt=prompts, n=2, max_tokens=2, echo=True)
+        assert [choice["text"] for choice in reply["choices"]] == ["aaa", "aaa", "b cb c", "b cb c"]
+        assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (3, 8)
+
+
+@pytest.mark.parametrize("also", [{}, {"max_tokens": 9}])
+def test_c12_max_completion_tokens(parrot, also):
+    reply = both_ways(parrot, CHAT, messages=HI, max_completion_tokens=5, **also)
+    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (5, "length")
+
+
+def test_default_lengths(parrot):
+    assert parrot.post(CHAT, messages=HI, ignore_eos=True)["usage"]["total_tokens"] == 4096
+    assert parrot.post(COMPLETIONS, prompt="a")["usage"]["completion_tokens"] == 16
+    assert parrot.post(COMPLETIONS, prompt=[100] * 4090)["usage"]["completion_tokens"] == 6
+    assert parrot.post(COMPLETIONS, prompt=[100] * 4096, max_tokens=0)["usage"]["completion_tokens"] == 0
+
+
+def test_cached_tokens_follow_the_salt(parrot):
+    def cached(**fields):
+        usage = parrot.post(COMPLETIONS, prompt=list(range(500, 693)), max_tokens=1, **fields)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(n=3), cached(n=3), cached(cache_salt="x"), cached(cache_salt="x")] == [0, 192, 0, 192]
+
+
+def test_more_than_the_pipe_holds_in_both_directions(parrot):
+    prompts = [[1000 + number] * 4000 for number in range(64)]
+    reply = parrot.post(COMPLETIONS, prompt=prompts, max_tokens=1, echo=True, logprobs=0)
+    assert [len(choice["logprobs"]["tokens"]) for choice in reply["choices"]] == [4001] * 64
+
+
+def test_metrics_count_what_was_served(parrot):
+    parrot.post(COMPLETIONS, prompt=[300] * 100, max_tokens=1)
+    before = parrot.metrics()
+    usage = parrot.post(COMPLETIONS, prompt=[300] * 100, max_tokens=5)["usage"]
+    cached = usage["prompt_tokens_details"]["cached_tokens"]
+    assert 64 <= cached < 100
+    growth = {name.removeprefix("tokenmill_"): value - before[name] for name, value in parrot.metrics().items()}
+    assert {name: value for name, value in growth.items() if not name.endswith("_sum")} == {
+        "time_to_first_token_seconds_count": 1,
+        "time_between_tokens_seconds_count": 4,
+        "queue_time_seconds_count": 1,
+        "prompt_tokens_total": 100,
+        "prefix_cache_hit_tokens_total": cached,
+        "generated_tokens_total": 5,
+        "requests_finished_total": 1,
+        "requests_aborted_total": 0,
+        "preemptions_total": 0,
+        "requests_running": 0,
+        "requests_waiting": 0,
+        "kv_cache_usage_ratio": 0,
+        "kv_cache_used_pages": 0,
+        "kv_cache_used_tokens": 0,
+    }

@@ -1,0 +1,88 @@
+"""Seeded property tests of the path from tokens to text."""
+
+import random
+
+import pytest
+from tokenizers import Tokenizer
+
+from scheduler.messages import Abort, Logprob, Output, Sampling
+from server.choice import Choice
+from server.events import Finish, GenerationRequest, Prompt
+from server.stops import StopMatcher
+from server.vocabulary import Vocabulary
+from server.wire import FrameReader, ToEngine, frame
+
+PIECES = ["a", "b", "ab", " ", "  ", " a", "\n", "é", "🙂", "漢", "\ufffd", "\x00"]
+
+
+@pytest.fixture(params=["folder", "sentencepiece_folder"])
+def any_tokenizer(request):
+    return Tokenizer.from_file(str(request.getfixturevalue(request.param) / "tokenizer.json"))
+
+
+def random_text(rng, most):
+    return "".join(rng.choices(PIECES, k=rng.randint(1, most)))
+
+
+def generate(vocabulary, tokens, stops, group):
+    prompt = Prompt([1], len(tokens), Sampling(logprobs=0))
+    choice = Choice(0, GenerationRequest([prompt]), sorted(stop.encode() for stop in stops), vocabulary)
+    events, start, ended = [], 0, False
+    while not ended:
+        step = tokens[start : start + group()]
+        start += len(step)
+        output = Output(0, step, "length" if start == len(tokens) else None, [Logprob(-1, [])] * len(step))
+        ended = choice.advance(output, events)
+    *texts, finish = events
+    assert isinstance(finish, Finish)
+    entries = [entry for text in texts for entry in text.logprobs]
+    return "".join(text.text for text in texts), entries, choice.token_count, finish.reason
+
+
+def test_every_token_reads_as_the_tokenizer_decodes_it(tokenizer):
+    vocabulary = Vocabulary(tokenizer)
+    for token in range(tokenizer.get_vocab_size()):
+        assert vocabulary.visible_bytes_of(token).decode(errors="replace") == tokenizer.decode([token])
+
+
+def test_text_usage_and_logprobs_end_at_the_stop_whatever_the_grouping(any_tokenizer):
+    vocabulary, rng = Vocabulary(any_tokenizer), random.Random(0)
+    reasons = set()
+    for _ in range(1500):
+        written = "a" + random_text(rng, 20)
+        tokens = any_tokenizer.encode(written, add_special_tokens=False).ids
+        pieces = [vocabulary.bytes_of(token) for token in tokens]
+        assert b"".join(pieces).decode().removeprefix(" ") == written
+        stops = [random_text(rng, 3) for _ in range(rng.randint(0, 4))]
+
+        for count in range(1, len(tokens) + 1):  # the slow, plain way: search everything after each token
+            data = b"".join(pieces[:count])
+            if starts := [data.index(stop.encode()) for stop in stops if stop.encode() in data]:
+                data = data[: min(starts)]
+                break
+
+        text, entries, counted, reason = result = generate(vocabulary, tokens, stops, lambda: 1)
+        assert (text, counted, reason) == (data.decode(), count, "stop" if starts else "length")
+        assert [entry.token for entry in entries] == tokens[:count]
+        assert b"".join(entry.shown for entry in entries) == data
+        for position, entry in enumerate(entries):
+            assert entry.offset == len(
+                b"".join(earlier.shown for earlier in entries[:position]).decode(errors="ignore")
+            )
+        assert generate(vocabulary, tokens, stops, lambda: rng.randint(1, 6)) == result
+        reasons.add(reason)
+    assert reasons == {"stop", "length"}
+
+
+def test_only_the_possible_start_of_a_stop_is_held():
+    matcher = StopMatcher([b"aab", b"xyz"], include_stop=False)
+    shown = [matcher.feed(piece, may_stop=True)[0] for piece in (b"a", b"a", b"a", b"axy", b"-")]
+    assert shown == [b"", b"", b"a", b"aaa", b"xy-"]
+
+
+def test_messages_survive_any_cut_of_the_pipe():
+    messages = [[Abort(number)] * number for number in range(5)]
+    data = b"".join(map(frame, messages))
+    for size in range(1, len(data) + 1):
+        reader = FrameReader(ToEngine)
+        assert [each for at in range(0, len(data), size) for each in reader.feed(data[at : at + size])] == messages
