@@ -10,11 +10,13 @@ import numpy as np
 
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.linear import normalize
-from model_runner.cpu.machine import address_of
+from model_runner.cpu.machine import address_of, prefetch
 from model_runner.cpu.products import (
     INT16_LIMIT,
     SMALLEST_SCALE,
     Integers,
+    Strips,
+    shifted,
     multiply,
     put_column,
     put_input,
@@ -36,22 +38,23 @@ from model_runner.cpu.simd import (
     total,
     where_at_least,
 )
-from model_runner.cpu.tile import UNROLL
+from model_runner.cpu.tile import CACHE_LINE, UNROLL
 from scheduler.plan import PAGE_TOKENS
 
 SPLIT = 4 * PAGE_TOKENS
 VALUE_LIMIT = 4095
 WEIGHT_SUM_LIMIT = 2**31 // VALUE_LIMIT - SPLIT  # so that a weighted sum of values fits int32
+KEY, VALUE = 0, 1
 PEAK, SUM = -2, -1  # a partial result is the weighted values, then padding, then these two
 
 
 class Cache(NamedTuple):
-    """One layer's part of the pool. Entry `page * page_stride + head` of each array is one head of one page."""
+    """One layer's part of the pool. Entry `page * page_stride + head` is one head of one page."""
 
-    keys: Array  # strips with a column for each token
-    values: Array  # strips with an input for each token
-    key_scales: Array  # by token
-    value_scales: Array
+    keys: Strips  # of entry 0, with a column for each token
+    values: Strips  # of entry 0, with an input for each token
+    scales: Array  # [entry, KEY or VALUE, token]
+    entry_bytes: int
     page_stride: int
     page_table: Array  # [slot, index]
     window: int
@@ -113,8 +116,8 @@ def rotate_and_store(
             scale = safe_scale(head)
             if is_key:
                 round_to(rounded, head, scale)
-                put_column(cache.keys[entry], position % PAGE_TOKENS, rounded)
-                cache.key_scales[entry, position % PAGE_TOKENS] = scale
+                put_column(shifted(cache.keys, entry * cache.entry_bytes), position % PAGE_TOKENS, rounded)
+                cache.scales[entry, KEY, position % PAGE_TOKENS] = scale
             else:
                 round_to(queries.values[kv, row * heads.per_kv + member], head, scale)
                 queries.scales[kv, row * heads.per_kv + member, 0] = scale * heads.score_scale * LOG2_E
@@ -125,8 +128,8 @@ def rotate_and_store(
             peak = maximum(peak, absolute(load(head, i)))
         scale = np.float32(max(largest(peak) / VALUE_LIMIT, SMALLEST_SCALE))
         round_to(rounded, head, scale)
-        put_input(cache.values[entry], position % PAGE_TOKENS, rounded)
-        cache.value_scales[entry, position % PAGE_TOKENS] = scale
+        put_input(shifted(cache.values, entry * cache.entry_bytes), position % PAGE_TOKENS, rounded)
+        cache.scales[entry, VALUE, position % PAGE_TOKENS] = scale
 
 
 @native
@@ -158,33 +161,47 @@ def attend(
     pages, position = cache.page_table[step.slots[first_row]], step.positions[first_row]
     start, end = max(0, position + 1 - cache.window), position + last_row - first_row
     scores, weights, split_results = scratch.scores[thread], scratch.weights[thread], scratch.split[thread]
-    weight_scales, width = scratch.weight_scales[thread], cache.keys.shape[3]
-    for split in range(max(first_split, start // SPLIT), min(last_split, (end + SPLIT - 1) // SPLIT)):
-        base = max(split * SPLIT, start // PAGE_TOKENS * PAGE_TOKENS)
-        tokens = min((split + 1) * SPLIT, end) - base
-        held = pages[base // PAGE_TOKENS : (base + tokens + PAGE_TOKENS - 1) // PAGE_TOKENS]
+    weight_scales, size = scratch.weight_scales[thread], x.shape[1]
+    start, end = max(start, first_split * SPLIT) // PAGE_TOKENS * PAGE_TOKENS, min(end, last_split * SPLIT)
+    for split in range(start // SPLIT, (end + SPLIT - 1) // SPLIT if start < end else 0):
+        base, stop = max(split * SPLIT, start), min((split + 1) * SPLIT, end)
+        held = pages[base // PAGE_TOKENS : (stop + PAGE_TOKENS - 1) // PAGE_TOKENS]
         for i in range(len(held)):
-            entry = held[i] * cache.page_stride + kv
-            keys = cache.keys[entry, : (tokens - i * PAGE_TOKENS + width - 1) // width]
-            following = held[(i + 1) % len(held)] * cache.page_stride + kv
-            upcoming = address_of(cache.keys[following]) if i + 1 < len(held) else address_of(cache.values[following])
-            multiply(cache.tiles, x, x_scales, keys, x.shape[1], scores[:, i * PAGE_TOKENS :], False, upcoming)
+            for line in range(0, cache.scales.strides[0], CACHE_LINE):
+                prefetch(address_of(cache.scales[held[i] * cache.page_stride + kv]) + line)
+            keys, tokens = _entry(cache, cache.keys, held[i], kv), min(PAGE_TOKENS, stop - base - i * PAGE_TOKENS)
+            upcoming = (
+                _entry(cache, cache.values, held[0], kv)
+                if i + 1 == len(held)
+                else _entry(cache, cache.keys, held[i + 1], kv)
+            )
+            multiply(
+                cache.tiles, x, x_scales, keys, size, tokens, scores[:, i * PAGE_TOKENS :], False, upcoming.address
+            )
         for query in range(last - first):
             newest = position + query // heads.per_kv - base
             weight_scales[query, 0] = _softmax(
                 scores[query], newest + 1 - cache.window, newest, cache, held, kv, weights[query], split_results[query]
             )
         for i in range(len(held)):
-            entry = held[i] * cache.page_stride + kv
-            inputs = min(PAGE_TOKENS, (tokens - i * PAGE_TOKENS + UNROLL - 1) // UNROLL * UNROLL)
-            following = pages[min(base // PAGE_TOKENS + i + 1, (end - 1) // PAGE_TOKENS)] * cache.page_stride + kv
-            upcoming = address_of(cache.values[following]) if i + 1 < len(held) else address_of(cache.keys[following])
-            page_weights = weights[: last - first, i * PAGE_TOKENS :]
+            values, tokens = _entry(cache, cache.values, held[i], kv), min(PAGE_TOKENS, stop - base - i * PAGE_TOKENS)
+            if i + 1 < len(held):
+                upcoming = _entry(cache, cache.values, held[i + 1], kv)
+            else:  # the next split, or else the next head, which is likely to be this thread's next item
+                upcoming = _entry(
+                    cache, cache.keys, pages[(stop if stop < end else start) // PAGE_TOKENS], kv + (stop == end)
+                )
+            page_weights, inputs = weights[: last - first, i * PAGE_TOKENS :], (tokens + UNROLL - 1) // UNROLL * UNROLL
             multiply(
-                cache.tiles, page_weights, weight_scales, cache.values[entry], inputs, split_results, i > 0, upcoming
+                cache.tiles, page_weights, weight_scales, values, inputs, size, split_results, i > 0, upcoming.address
             )
         for query in range(last - first):
             _fold(results[query], split_results[query])
+
+
+@native
+def _entry(cache: Cache, strips: Strips, page: int, kv: int) -> Strips:
+    return shifted(strips, (page * cache.page_stride + kv) * cache.entry_bytes)
 
 
 @native
@@ -195,7 +212,7 @@ def _softmax(
     count = len(pages) * PAGE_TOKENS
     peaks = splat(-np.inf)
     for page in range(len(pages)):
-        scales, at = cache.key_scales[pages[page] * cache.page_stride + kv], page * PAGE_TOKENS
+        scales, at = cache.scales[pages[page] * cache.page_stride + kv, KEY], page * PAGE_TOKENS
         for i in range(0, PAGE_TOKENS, LANES):
             score = load(scores, at + i) * load(scales, i)
             if at + i < oldest or at + i + LANES > newest + 1:
@@ -207,7 +224,7 @@ def _softmax(
 
     sums = heaviest = weight_sums = splat(0)
     for page in range(len(pages)):
-        scales, at = cache.value_scales[pages[page] * cache.page_stride + kv], page * PAGE_TOKENS
+        scales, at = cache.scales[pages[page] * cache.page_stride + kv, VALUE], page * PAGE_TOKENS
         for i in range(0, PAGE_TOKENS, LANES):
             share = exp2(load(scores, at + i) - peak)
             # An unused place may hold any scale, and zero times infinity is not zero.

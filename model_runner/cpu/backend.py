@@ -18,10 +18,10 @@ from model_runner.cpu.jit import Array
 from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Matrix
 from model_runner.cpu.memory import Arena, padded, zeros
 from model_runner.cpu.pool import AttentionWork, Pool, page_bytes
-from model_runner.cpu.products import Integers
+from model_runner.cpu.products import Integers, Strips
 from model_runner.cpu.sampler import CpuSampler
 from model_runner.cpu.simd import LANES
-from model_runner.cpu.tile import GROUP, host_instruction_sets, tile_addresses
+from model_runner.cpu.tile import GROUP, STREAMS, UNROLL, host_instruction_sets, tile_addresses
 from model_runner.cpu.workers import Items, Program, shared_workers
 from model_runner.draws import Draws, Samples
 from model_runner.settings import RunnerSettings, StartupError
@@ -54,11 +54,12 @@ class CpuBackend:
     def pack(self, weights: Weights) -> Matrix:
         outputs, inputs = weights.values.shape
         columns, size, width = padded(outputs, PANEL), padded(inputs, PANEL), self._instructions.columns
-        strips = self._arena.zeros(columns // width, size // 2, width, 2, dtype=np.int16)
+        words = self._arena.zeros(STREAMS, columns // width, size // UNROLL, width, dtype=np.int32)
+        strips = Strips(words.ctypes.data, width, *words.strides[1:3], words.strides[0])
         scales, bias = self._arena.zeros(2, columns, dtype=np.float32)
         if weights.bias is not None:
             bias[:outputs] = weights.bias.float()
-        matrix = Matrix(strips, scales, bias, tile_addresses(self._instructions))
+        matrix = Matrix(strips, scales, bias, size, tile_addresses(self._instructions))
 
         widened, (first, count) = torch.zeros(PACK_COLUMNS, size), np.zeros((2, 1), np.int64)
         program, scratch = Program(), zeros(self._threads, size, dtype=np.int16)

@@ -6,23 +6,33 @@ from typing import NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
-from model_runner.cpu.machine import address_of
-from model_runner.cpu.products import Integers, get_column, multiply, put_column, round_to, safe_scale, to_integers
+from model_runner.cpu.products import (
+    Integers,
+    Strips,
+    shifted,
+    get_column,
+    multiply,
+    put_column,
+    round_to,
+    safe_scale,
+    to_integers,
+)
 from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimum, splat, store, total
 from model_runner.cpu.tile import GROUP
 
 PANEL = 64  # columns in one item of work; every width is padded with zeros to a multiple
 BLOCK_ROWS = 96  # rows in one item of work
-STREAM_AHEAD = 2048  # bytes
+STREAM_AHEAD = 512  # bytes, in each stream
 WRITE, ADD, SILU, GELU_TANH = range(4)  # what is done with a product
 
 
 class Matrix(NamedTuple):
     """A gated matrix has, in each panel, half a panel of gate columns and then the matching up columns."""
 
-    strips: Array
+    strips: Strips
     scales: Array  # by column
     bias: Array
+    inputs: int
     tiles: Array
 
 
@@ -88,13 +98,13 @@ def linear(
     block, panel = divmod(item, len(matrix.scales) // PANEL)
     blocks = (rows[0] + BLOCK_ROWS - 1) // BLOCK_ROWS
     first, last = rows[0] * block // blocks, rows[0] * (block + 1) // blocks
-    _, pairs, width, _ = matrix.strips.shape
-    strips, products = matrix.strips[panel * PANEL // width : (panel + 1) * PANEL // width], scratch[thread]
+    column, products = panel * PANEL, scratch[thread]
+    strips = shifted(matrix.strips, column // matrix.strips.width * matrix.strips.strip_stride)
     # One pass streams the weights. Several passes work on one strip while they fetch the next.
-    upcoming = address_of(strips) + (STREAM_AHEAD if last - first <= len(matrix.tiles) else strips.strides[0])
-    multiply(matrix.tiles, x.values[first:last], x.scales[first:], strips, 2 * pairs, products, False, upcoming)
+    upcoming = strips.address + (STREAM_AHEAD if last - first <= len(matrix.tiles) else strips.strip_stride)
+    values, scales = x.values[first:last], x.scales[first:]
+    multiply(matrix.tiles, values, scales, strips, matrix.inputs, PANEL, products, False, upcoming)
 
-    column = panel * PANEL
     for row in range(first, last):
         sums, result = products[row - first], out[row]
         for i in range(0, PANEL if finish <= ADD else PANEL // 2, LANES):

@@ -6,6 +6,7 @@ from llvmlite import ir
 from numba import types
 
 from model_runner.cpu.jit import instruction
+from model_runner.cpu.simd import I32, call_llvm
 
 I64 = ir.IntType(64)
 
@@ -20,6 +21,24 @@ def address_of(typing: Any, array: Any) -> Any:
         return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, I64)
 
     return types.int64(array), emit
+
+
+@instruction
+def int16_pointer(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], ir.IntType(16).as_pointer())
+
+    return types.CPointer(types.int16)(types.int64), emit
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    line = builder.inttoptr(address, I64.as_pointer())
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))  # read, into L2, data
+
+
+@instruction
+def prefetch(typing: Any, address: Any) -> Any:
+    return types.void(types.int64), lambda context, builder, signature, values: emit_prefetch(builder, values[0])
 
 
 @instruction

@@ -28,14 +28,16 @@ def zeros(*shape: int, dtype: Any = np.float32, huge_pages: bool = False) -> Arr
 
 
 class Arena:
-    """Lays arrays end to end on huge pages."""
+    """Lays arrays end to end on huge pages, and keeps them for as long as it lives."""
 
     def __init__(self) -> None:
+        self._regions: list[Array] = []
         self._free: Array = np.empty(0, np.uint8)
 
     def zeros(self, *shape: int, dtype: Any) -> Array:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > len(self._free):
             self._free = zeros(max(size, ARENA_BYTES), dtype=np.uint8, huge_pages=True)
+            self._regions.append(self._free)
         taken, self._free = self._free[:size], self._free[padded(size, CACHE_LINE) :]
         return taken.view(dtype).reshape(shape)

@@ -7,9 +7,9 @@ from model_runner.batch import Batch
 from model_runner.cpu.attention import SPLIT, Cache, Heads, Scratch, Step
 from model_runner.cpu.jit import Array
 from model_runner.cpu.memory import padded, zeros
-from model_runner.cpu.products import Integers
+from model_runner.cpu.products import Integers, Strips
 from model_runner.cpu.simd import LANES
-from model_runner.cpu.tile import InstructionSet, tile_addresses
+from model_runner.cpu.tile import STREAMS, UNROLL, InstructionSet, tile_addresses
 from model_runner.cpu.workers import Items
 from scheduler.plan import PAGE_TOKENS, Capacity
 
@@ -30,17 +30,19 @@ class Pool:
         self._model, self._page_tables, self._tiles = model, page_tables, tile_addresses(instructions)
         self._page_stride = model.page_depth * model.kv_heads
         entries = capacity.pages * self._page_stride
-        self._arrays = (
-            zeros(entries, PAGE_TOKENS // width, size // 2, width, 2, dtype=np.int16, huge_pages=True),
-            zeros(entries, size // width, PAGE_TOKENS // 2, width, 2, dtype=np.int16, huge_pages=True),
-            zeros(entries, PAGE_TOKENS, huge_pages=True),
-            zeros(entries, PAGE_TOKENS, huge_pages=True),
-        )
+        keys = zeros(STREAMS, entries, PAGE_TOKENS // width, size // UNROLL, width, dtype=np.int32, huge_pages=True)
+        values = zeros(STREAMS, entries, size // width, PAGE_TOKENS // UNROLL, width, dtype=np.int32, huge_pages=True)
+        self._words, self._scales = (keys, values), zeros(entries, 2, PAGE_TOKENS, huge_pages=True)
+        self._arrays = [*keys, *values, self._scales]
 
     def cache(self, layer: Attention) -> Cache:
-        keys, values, key_scales, value_scales = (array[layer.depth * self._model.kv_heads :] for array in self._arrays)
+        first = layer.depth * self._model.kv_heads
+        keys, values = (
+            Strips(w[0, first].ctypes.data, w.shape[-1], *w.strides[2:4], w.strides[0]) for w in self._words
+        )
         table, window = self._page_tables[layer.group], layer.window or self._model.context
-        return Cache(keys, values, key_scales, value_scales, self._page_stride, table, window, self._tiles)
+        entry_bytes = self._words[0].strides[1]
+        return Cache(keys, values, self._scales[first:], entry_bytes, self._page_stride, table, window, self._tiles)
 
     def copy(self, copies: list[tuple[int, int]]) -> None:
         sources, destinations = np.array(copies).T

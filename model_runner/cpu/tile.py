@@ -16,10 +16,12 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from model_runner.cpu.jit import Array
+from model_runner.cpu.machine import emit_prefetch
 from model_runner.cpu.simd import broadcast, call_llvm
 
 GROUP = 256  # inputs that share a scale; their products are summed in int32
-UNROLL = 8  # inputs for each turn of the loop; the inner dimension is a multiple
+STREAMS = 4  # words of a column for each turn of the loop. Memory is faster when they come from places far apart.
+UNROLL = 2 * STREAMS  # inputs for each turn; the inner dimension is a multiple
 CACHE_LINE = 64
 I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
@@ -89,7 +91,7 @@ def tile_module(instructions: InstructionSet, machine: Any) -> Any:
     source = ir.Module()
     source.triple = machine.triple
     for rows in range(1, instructions.rows + 1):
-        _Tile(ir.Function(source, ir.FunctionType(ir.VoidType(), [I64] * 11), f"tile{rows}"), instructions, rows).emit()
+        _Tile(ir.Function(source, ir.FunctionType(ir.VoidType(), [I64] * 13), f"tile{rows}"), instructions, rows).emit()
     module = llvm.parse_assembly(str(source))
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()  # variables become registers; the loops are already as they should be
@@ -102,7 +104,8 @@ class _Tile:
         self.b = ir.IRBuilder(function.append_basic_block())
         self.instructions, self.rows, self.lanes = instructions, rows, instructions.lanes
         self.vectors = instructions.columns // self.lanes
-        self.x, self.x_stride, self.scales, self.scales_stride, strip, self.inputs, *rest = function.args
+        self.x, self.x_stride, self.scales, self.scales_stride, *rest = function.args
+        strip, self.turn_stride, self.stream_stride, self.inputs, *rest = rest
         self.out, self.out_stride, self.accumulate, prefetch, self.prefetch_step = rest
         self.strip, self.prefetch = (cgutils.alloca_once_value(self.b, start) for start in (strip, prefetch))
 
@@ -123,14 +126,12 @@ class _Tile:
 
     def _multiply(self, sums: list[list[Any]], offset: Any) -> None:
         b, pairs = self.b, ir.VectorType(I16, 2 * self.lanes)
-        size = UNROLL * self.instructions.columns * 2
-        for _ in range(size // CACHE_LINE):
-            line = self._pointer(I32, self._advance(self.prefetch, self.prefetch_step))
-            call_llvm(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
-        strip = self._advance(self.strip, I64(size))
-        for pair in range(UNROLL // 2):
-            at = [(pair * self.vectors + vector) * self.lanes * 4 for vector in range(self.vectors)]
-            weights = [self._load(pairs, strip, I64(place)) for place in at]
+        strip, ahead = self._advance(self.strip, self.turn_stride), self._advance(self.prefetch, self.prefetch_step)
+        for pair in range(STREAMS):
+            stream = b.mul(self.stream_stride, I64(pair))
+            for line in range(0, 4 * self.instructions.columns, CACHE_LINE):
+                emit_prefetch(b, b.add(b.add(ahead, stream), I64(line)))
+            weights = [self._load(pairs, strip, stream, I64(4 * self.lanes * v)) for v in range(self.vectors)]
             for row in range(self.rows):
                 word = self._load(I32, self.x, b.mul(self.x_stride, I64(row)), offset, I64(4 * pair))
                 x = b.bitcast(broadcast(b, word, self.lanes), pairs)
