@@ -9,7 +9,9 @@ ROW_STEPS = (*range(1, 9), *(size << shift for shift in range(16) for size in (1
 
 PRIOR_WEIGHT = 8  # how many observations a first guess counts for
 TRUSTED_SAMPLES = 3
-LIFETIME_STEPS = 600  # a size that has not run for this long counts as unknown again, and so gets another try
+CLEAR_CHANGE = 1.25
+DOUBT_STEPS = 10  # times the square of its samples: when an idle size is hoped to take half as long
+LIFETIME_STEPS = 1000  # a size that has not run for this long counts as unknown again
 DRAFT_COST_GUESS = 0.3  # of the model's own step
 
 
@@ -38,9 +40,18 @@ class Acceptance:
 
 class _Timings:
     def __init__(self) -> None:
-        self.samples: deque[float] = deque(maxlen=7)
+        self.samples: deque[float] = deque(maxlen=11)
         self.median = 0.0
         self.last_step = 0
+
+    def add(self, seconds: float) -> None:
+        self.samples.append(seconds)
+        stall = 2.5 * min(self.samples)
+        self.median = median(sample for sample in self.samples if sample < stall)
+
+    def hopeful(self, step: int) -> float:
+        """The median, marked down as it ages, and faster if it rests on few samples, until it is tried again."""
+        return self.median / (1 + (step - self.last_step) / (DOUBT_STEPS * len(self.samples) ** 2))
 
 
 class StepCosts:
@@ -53,8 +64,8 @@ class StepCosts:
     def __init__(self, efficient_rows: int) -> None:
         self._knee = efficient_rows
         self._level = 1.0
+        self._latest_levels = deque([1.0], maxlen=4)
         self._timings: dict[tuple[str, int], _Timings] = {}
-        self._latest: _Timings | None = None
         self.steps = 0
         self._answers: dict[tuple[str, int], float] = {}
 
@@ -74,23 +85,30 @@ class StepCosts:
         seconds *= self._growth(rows, size)
         timings = self._timings.setdefault((model, size), _Timings())
         timings.last_step = self.steps
-        trusted = len(timings.samples) >= TRUSTED_SAMPLES
-        # A run of one size says how the load is moving; only a change of size says how sizes compare.
-        if not trusted or timings is not self._latest:
-            timings.samples.append(seconds / self._level)
-            timings.median = median(timings.samples)
-        if trusted:
-            self._level *= min(max(seconds / self._level / timings.median, 1 / 1.3), 1.3) ** 0.3
-        self._latest = timings
+        if len(timings.samples) >= TRUSTED_SAMPLES:
+            self._follow_load(seconds / timings.median)
+            for (name, smaller), other in self._timings.items():
+                if name == model and smaller < size and other.median > CLEAR_CHANGE * timings.median:
+                    other.samples.clear()  # fewer rows never cost more, so these samples caught stalls
+        timings.add(seconds / self._level)
         if model == TARGET:
             self.steps += 1
             self._answers.clear()
             oldest = self.steps - LIFETIME_STEPS
             self._timings = {key: kept for key, kept in self._timings.items() if kept.last_step > oldest}
 
+    def _follow_load(self, level: float) -> None:
+        """The level moves only on a clear change. If it followed jitter, sizes in use would drift from idle ones."""
+        self._latest_levels.append(level)
+        if (
+            min(self._latest_levels) > CLEAR_CHANGE * self._level
+            or max(self._latest_levels) < self._level / CLEAR_CHANGE
+        ):
+            self._level = median(self._latest_levels)
+
     def _trusted(self, model: str) -> dict[int, float]:
         return {
-            size: timings.median * self._level
+            size: timings.hopeful(self.steps) * self._level
             for (name, size), timings in self._timings.items()
             if name == model and len(timings.samples) >= TRUSTED_SAMPLES
         }
@@ -105,8 +123,9 @@ class StepCosts:
             return known[size] / self._growth(rows, size)
         below = max((other for other in known if other < rows), default=0)
         above = min((other for other in known if other > rows), default=0)
-        guess = min(known[other] * self._growth(other, rows) for other in (below, above) if other)
-        return max(guess, known.get(below, 0))
+        guesses = [known[below] * self._growth(below, rows)] if below else []
+        guesses += [known[above] * rows / above] if above else []
+        return max(min(guesses), known.get(below, 0))
 
     def _growth(self, rows: int, to_rows: int) -> float:
         """How a step's time is likely to change with its rows: hardly below the knee, nearly in step above it."""

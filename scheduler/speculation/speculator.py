@@ -11,6 +11,7 @@ from scheduler.speculation.models import ModelDrafter, SelfDrafter, SeparateDraf
 from scheduler.speculation.ngram import NgramDrafter
 
 LEAST_KNEE = 8  # no processor is compute-bound below this many rows
+MODEL_MARGIN = 1.06  # a forecast is the best of several noisy figures, and so runs high
 LONGEST_PAUSE = 32  # steps that overlap before drafting is tried again
 
 
@@ -80,4 +81,4 @@ class Speculator:
             return next(iter(self._models), None)
         forecasts = {model: model.forecast(round) for model in self._models}
         best = max(forecasts, key=forecasts.__getitem__)
-        return best if forecasts[best] > round.rate({}) else None
+        return best if forecasts[best] > MODEL_MARGIN * round.rate({}) else None

@@ -23,7 +23,8 @@ def editing(digest, tokens, position):
 
 
 def busy_machine():
-    """Jitter, stalls, and spells at half speed."""
+    """A slow start, jitter, stalls, and spells at half speed."""
+    yield from [4, 4, 4]
     rng, level = random.Random(0), 1
     while True:
         if rng.random() < 0.01:
