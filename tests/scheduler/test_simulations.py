@@ -8,7 +8,7 @@ from msgspec import structs
 from scheduler import page_tables
 from scheduler.speculation import Speculation
 from tests.scheduler.fake_runner import FakeRunner, cpu_cost, echoing_token
-from tests.scheduler.simulation import Simulation, audit, random_capacity, random_load
+from tests.scheduler.simulation import Simulation, audit, capacity, random_capacity, random_load, text
 
 
 def admit_recklessly(monkeypatch, seed):
@@ -30,20 +30,20 @@ def test_any_load_gives_the_right_answers(first_seed, monkeypatch):
 
 
 def speculating(rng, drafters):
-    capacity = random_capacity(rng)
-    capacity = structs.replace(capacity, step_outputs=capacity.step_outputs + 3)
-    runner = FakeRunner(capacity, cpu_cost, echoing_token)
+    sizes = random_capacity(rng)
+    sizes = structs.replace(sizes, step_outputs=sizes.step_outputs + 3)
+    runner = FakeRunner(sizes, cpu_cost, echoing_token)
     small = structs.replace(
-        capacity,
+        sizes,
         slots=rng.choice([2, 8]),
         context=rng.choice([192, 384]),
-        pages=len(capacity.windows) * rng.choice([6, 30]),
+        pages=len(sizes.windows) * rng.choice([6, 30]),
         step_tokens=rng.choice([16, 200]),
     )
     drafter = {"cost": lambda plan: cpu_cost(plan) / 5, "rule": echoing_token, "accuracy": 0.8}
     speculation = Speculation(
         ngram="ngram" in drafters,
-        self_runner=FakeRunner(capacity, shares=runner, **drafter) if "self" in drafters else None,
+        self_runner=FakeRunner(sizes, shares=runner, **drafter) if "self" in drafters else None,
         draft_runner=FakeRunner(small, **drafter) if "separate" in drafters else None,
         adaptive=rng.random() < 0.5,
         length=rng.choice([1, 3, 9]),
@@ -67,3 +67,17 @@ def test_drafts_change_no_answer(drafters, monkeypatch):
         if "separate" in drafters:
             assert not audit(simulation.engine._speculator._models[0].pages, [])
     assert preemptions and drafted > accepted > 500
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_perfect_drafter_is_never_wrong(shared):
+    """A fault in a drafter's own pages changes no answer, and shows only here."""
+    sizes = capacity(windows=(None, 40), pages=24, context=384, step_tokens=48)
+    runner = FakeRunner(sizes)
+    drafter = FakeRunner(sizes, accuracy=1.0, shares=runner if shared else None)
+    role = "self_runner" if shared else "draft_runner"
+    simulation = Simulation(runner, Speculation(**{role: drafter}, adaptive=False))
+    for choice in range(5):
+        simulation.submit(text(0, 100 + 10 * choice), 200, choice=choice)
+    stats = simulation.finish()
+    assert stats.accepted == stats.drafted > 500
