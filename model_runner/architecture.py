@@ -39,6 +39,17 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Mixture:
+    """Gated MLPs, of which a router chooses a few for each token."""
+
+    experts: int
+    chosen: int
+    intermediate: int  # of one expert
+    renormalize: bool  # whether the chosen experts' weights are scaled to sum to one
+    layers: tuple[int, ...]  # the others have one dense MLP
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocabulary: int
     hidden: int
@@ -53,11 +64,15 @@ class Architecture:
     activation: Activation = "silu"
     embedding_scale: float = 1.0
     tied_embeddings: bool = False
+    mixture: Mixture | None = None
 
     @property
     def parameters(self) -> int:
         layer = 2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.intermediate
-        return self.hidden * (len(self.layers) * layer + self.vocabulary * (1 if self.tied_embeddings else 2))
+        rows = len(self.layers) * layer + self.vocabulary * (1 if self.tied_embeddings else 2)
+        if mixture := self.mixture:
+            rows += len(mixture.layers) * (mixture.experts * (3 * mixture.intermediate + 1) - 3 * self.intermediate)
+        return self.hidden * rows
 
     @property
     def windows(self) -> tuple[int | None, ...]:

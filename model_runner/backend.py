@@ -3,9 +3,9 @@
 No row's bits may depend on the rows beside it, on how its sequence was cut into chunks, or on the thread count.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -33,6 +33,12 @@ class Weights:
         return Weights(torch.cat([part.values for part in parts]), torch.cat(biases) if biases else None)
 
 
+class Expert(NamedTuple):
+    gate: Weights
+    up: Weights
+    down: Weights
+
+
 class Backend(Protocol[Rows, Matrix]):
     """Made from (Architecture, RunnerSettings), then used in the order of the sections below."""
 
@@ -45,6 +51,9 @@ class Backend(Protocol[Rows, Matrix]):
     def pack(self, weights: Weights) -> Matrix: ...
 
     def pack_gated(self, gate: Weights, up: Weights) -> Matrix: ...
+
+    def pack_experts(self, router: Weights, experts: Iterable[Expert]) -> Any:
+        """One layer's mixture, for `add_experts`. Each expert is read as it is reached. None of these has a bias."""
 
     def preferred_capacity(self) -> Capacity:
         """The defaults for slots, step sizes and plans in flight. Pages, context and windows are filled in later."""
@@ -73,6 +82,14 @@ class Backend(Protocol[Rows, Matrix]):
 
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix, gain: Tensor | None) -> Rows:
         """residual + matrix(x), perhaps in place. With a gain, the product is normed before it is added."""
+
+    def add_experts(self, residual: Rows, x: Rows, experts: Any) -> Rows:
+        """residual + the sum of weight * down(activation(gate(x)) * up(x)) over a row's chosen experts.
+
+        Those with the highest router logits are chosen, the lower index winning a tie. Their weights are the softmax
+        over all experts' logits or, if the mixture renormalizes, over the chosen ones'. The terms are summed in an
+        order that only the row itself decides, such as by rank. Perhaps in place.
+        """
 
     def rotate_and_store(self, qkv: Rows, layer: Attention, gains: tuple[Tensor, Tensor] | None) -> Rows:
         """Norm each query and key head if there are gains, rotate them, store keys and values, and return queries."""

@@ -1,6 +1,6 @@
 """Every operation in float32, one row at a time, which is what makes a row's bits its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from model_runner import host
 from model_runner.architecture import Architecture, Attention
-from model_runner.backend import Weights
+from model_runner.backend import Expert, Weights
 from model_runner.batch import Batch
 from model_runner.draws import Draws, Samples
 from model_runner.reference.sampler import sample
@@ -18,6 +18,7 @@ from model_runner.slots import SlotTables
 from scheduler.plan import PAGE_TOKENS, Capacity
 
 Rows = list[Tensor]
+Experts = tuple[Weights, list[tuple[Weights, Weights]]]  # the router, and each expert's gate_up and down
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -39,6 +40,9 @@ class TorchBackend:
 
     def pack_gated(self, gate: Weights, up: Weights) -> Weights:
         return self.pack(Weights.stack([gate, up]))
+
+    def pack_experts(self, router: Weights, experts: Iterable[Expert]) -> Experts:
+        return self.pack(router), [(self.pack_gated(gate, up), self.pack(down)) for gate, up, down in experts]
 
     def preferred_capacity(self) -> Capacity:
         return Capacity(pages=0, context=0, slots=32, step_tokens=64, step_outputs=64)
@@ -79,6 +83,17 @@ class TorchBackend:
     def add_linear(self, residual: Rows, x: Rows, matrix: Weights, gain: Tensor | None) -> Rows:
         products = self.linear(x, matrix)
         return list(map(torch.add, residual, products if gain is None else self.norm(products, gain)))
+
+    def add_experts(self, residual: Rows, x: Rows, experts: Experts) -> Rows:
+        mixture, (router, mlps), sums = self._model.mixture, experts, []
+        assert mixture
+        for total, row, logits in zip(residual, x, self.linear(x, router), strict=True):
+            chosen = logits.argsort(descending=True, stable=True)[: mixture.chosen]
+            weights = logits[chosen].softmax(-1) if mixture.renormalize else logits.softmax(-1)[chosen]
+            for weight, (gate_up, down) in zip(weights, [mlps[index] for index in chosen.tolist()], strict=True):
+                total = total + weight * self.linear(self.gated_linear([row], gate_up), down)[0]
+            sums.append(total)
+        return sums
 
     def rotate_and_store(self, qkv: Rows, layer: Attention, gains: tuple[Tensor, Tensor] | None) -> Rows:
         model, queries = self._model, []
