@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from scheduler.messages import Logprob, Output
 from server.events import Event, Finish, GenerationRequest, Text, TokenLogprob
-from server.stops import StopMatcher
+from server.stops import StopStrings
 
 if TYPE_CHECKING:
     from server.vocabulary import Vocabulary
@@ -42,7 +42,7 @@ class LogprobQueue:
 
 
 class Choice:
-    def __init__(self, index: int, request: GenerationRequest, stops: list[bytes], vocabulary: "Vocabulary") -> None:
+    def __init__(self, index: int, request: GenerationRequest, stops: StopStrings, vocabulary: "Vocabulary") -> None:
         self.index = index
         self.prompt = request.prompts[index // request.choices]
         self.token_count = 0
@@ -50,7 +50,8 @@ class Choice:
         self._bytes_of = vocabulary.visible_bytes_of if request.skip_special_tokens else vocabulary.bytes_of
         self._show_stop_token = request.include_stop
         self._echo_due = request.echo
-        self._matcher = StopMatcher(stops, request.include_stop) if stops else None
+        self._stops = stops if request.stop_strings else None
+        self._held = b""  # may be the start of a stop string
         self._logprobs = None if self.prompt.sampling.logprobs is None else LogprobQueue()
         self._decode = Utf8Decoder("replace").decode
 
@@ -59,7 +60,7 @@ class Choice:
         if self._echo_due:
             self._echo_due = False
             events.append(self._echo(output.prompt_logprobs or []))
-        finish, matcher, logprobs = output.finish, self._matcher, self._logprobs
+        finish, stops, logprobs = output.finish, self._stops, self._logprobs
         hidden = len(output.tokens) - 1 if finish == "stop" and not self._show_stop_token else -1
         shown = b""
         # Token by token, so that the result is the same however the engine grouped them.
@@ -68,16 +69,17 @@ class Choice:
             piece = b"" if position == hidden else self._bytes_of(token)
             if logprobs and output.logprobs:
                 logprobs.add(token, piece, output.logprobs[position])
-            if matcher:
-                piece, stopped = matcher.feed(piece, self.token_count > self.prompt.sampling.min_tokens)
-                if stopped:
+            if stops:
+                piece, held = stops.scan(self._held, piece, self.token_count > self.prompt.sampling.min_tokens)
+                self._held = held or b""
+                if held is None:
                     shown += piece
                     finish = "stop"
                     break
             shown += piece
         ended = finish is not None
-        if ended and matcher:
-            shown += matcher.held
+        if ended:
+            shown += self._held
         text = self._decode(shown, ended)
         entries = logprobs.release(shown, ended) if logprobs else None
         if text or entries:

@@ -13,6 +13,7 @@ from server.choice import Choice
 from server.errors import ApiError
 from server.events import Event, GenerationRequest, Usage
 from server.metrics import Metrics
+from server.stops import StopStrings
 
 if TYPE_CHECKING:
     from server.vocabulary import Vocabulary
@@ -25,7 +26,7 @@ class Generation:
 
     def __init__(self, request: GenerationRequest, vocabulary: "Vocabulary") -> None:
         self.request = request
-        stops = sorted(stop.encode() for stop in request.stop_strings)
+        stops = StopStrings(request.stop_strings, request.include_stop)
         self.unfinished = len(request.prompts) * request.choices
         self.choices = [Choice(index, request, stops, vocabulary) for index in range(self.unfinished)]
         self.sequence_ids: list[int] = []

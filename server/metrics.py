@@ -53,6 +53,8 @@ class Metrics(Collector):
             ("requests_finished", "Sequences that ran to their end.", self.finished_sequences),
             ("requests_aborted", "Sequences ended by a hang-up or an error.", self.aborted_sequences),
             ("preemptions", "Times that a sequence gave up its KV pages.", stats.preemptions),
+            ("drafted_tokens", "Drafted tokens that the model checked.", stats.drafted),
+            ("accepted_tokens", "Drafted tokens that the model kept.", stats.accepted),
         ):
             yield CounterMetricFamily(f"tokenmill_{name}", meaning, count)
         for name, meaning, value in (

@@ -1,41 +1,41 @@
 """Finds stop strings in a stream of bytes, holding back only what may be the start of one."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 
 
-class StopMatcher:
-    """Its work for a token depends on the stop strings, never on how much came before."""
+class StopStrings:
+    """One request's stop strings. The work for a token never depends on how much text came before it."""
 
-    def __init__(self, stops: list[bytes], include_stop: bool) -> None:
-        """`stops` must be sorted."""
-        self._stops = stops
-        self._first_bytes = frozenset(stop[0] for stop in stops)
+    def __init__(self, strings: Iterable[str], include_stop: bool) -> None:
+        self._sorted = sorted(string.encode() for string in strings)
+        self._first_bytes = frozenset(stop[0] for stop in self._sorted)
+        self._ending_in: dict[int, tuple[bytes, ...]] = {}
+        for stop in self._sorted:
+            self._ending_in[stop[-1]] = (*self._ending_in.get(stop[-1], ()), stop)
         self._include_stop = include_stop
-        self.held = b""
 
-    def feed(self, piece: bytes, may_stop: bool) -> tuple[bytes, bool]:
-        """The bytes that are now safe to show, and whether a stop string ended the text after them."""
-        held = self.held
+    def scan(self, held: bytes, piece: bytes, may_stop: bool) -> tuple[bytes, bytes | None]:
+        """The bytes that are now safe to show, and those to hold: None if a stop string has ended the text."""
         if not held and self._first_bytes.isdisjoint(piece):
-            return piece, False
-        window = held + piece
-        if may_stop:
-            matches = [
-                (start, start + len(stop))
-                for stop in self._stops
-                if (start := window.find(stop, max(0, len(held) - len(stop) + 1))) >= 0
+            return piece, b""
+        window, ending_in = held + piece, self._ending_in
+        if may_stop and (
+            matches := [
+                (end - len(stop), end)
+                for end, byte in enumerate(piece, len(held) + 1)
+                if byte in ending_in and window.endswith(ending_in[byte], 0, end)
+                for stop in ending_in[byte]
+                if window.endswith(stop, 0, end)
             ]
-            if matches:
-                start, end = min(matches)
-                self.held = b""
-                return window[: end if self._include_stop else start], True
+        ):
+            start, end = min(matches)
+            return window[: end if self._include_stop else start], None
         for start, byte in enumerate(window):
             if byte in self._first_bytes and self._begins_a_stop(window[start:]):
-                self.held = window[start:]
-                return window[:start], False
-        self.held = b""
-        return window, False
+                return window[:start], window[start:]
+        return window, b""
 
     def _begins_a_stop(self, tail: bytes) -> bool:
-        nearest = bisect_left(self._stops, tail)
-        return nearest < len(self._stops) and self._stops[nearest].startswith(tail)
+        nearest = bisect_left(self._sorted, tail)
+        return nearest < len(self._sorted) and self._sorted[nearest].startswith(tail)

@@ -74,6 +74,7 @@ def test_sdk_chat(server):
     assert streamed.system_fingerprint == whole.system_fingerprint
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_sdk_completions(server):
     fields = {"model": server.model, "prompt": "1, 2, 3,", "temperature": 0, "max_tokens": 3, "logprobs": 1}
     assert server.client.completions.create(**fields).choices[0].text == " 4,"

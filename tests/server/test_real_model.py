@@ -41,19 +41,14 @@ def test_scoring_a_reply_gives_the_logprobs_that_it_was_generated_with(server):
 
 
 def test_c08_seeded_choices_differ_and_repeat(server):
-    body = {
-        "prompt": STORY,
-        "n": 4,
-        "seed": 7,
-        "temperature": 1,
-        "max_tokens": 16,
-        "stop": [" the", "."],
-        "logprobs": 0,
-    }
-    choices = both_ways(server, COMPLETIONS, **body)["choices"]
-    assert len({choice["text"] for choice in choices}) == 4
-    assert len({len(choice["logprobs"]["tokens"]) for choice in choices}) > 1
-    assert complete(server, **body | {"n": 1, "prompt": [STORY, "Other"]})[0] == choices[0]
+    body = {"prompt": STORY, "n": 4, "seed": 7, "temperature": 1, "max_tokens": 16}
+    texts = [choice["text"] for choice in both_ways(server, COMPLETIONS, **body)["choices"]]
+    assert len(set(texts)) == 4
+    stop = texts[0][-12:-4]
+    stopped = complete(server, **body, stop=stop)
+    assert [choice["text"] for choice in stopped] == [text.split(stop)[0] for text in texts]
+    assert {choice["finish_reason"] for choice in stopped} == {"stop", "length"}
+    assert complete(server, **body | {"n": 1, "prompt": ["Other", STORY]})[1]["text"] == texts[0]
 
 
 @pytest.mark.parametrize("fields", [{"temperature": 0.0001}, {"top_p": 0.0001}, {"top_k": 1}, {"min_p": 1}])
@@ -84,11 +79,15 @@ def test_c10_each_request_gets_under_load_what_it_gets_alone(server):
 
 
 def test_c11_only_the_repetition_penalty_counts_the_prompt(server):
-    def first(**penalties):
-        return complete(server, prompt=" dog" * 50, temperature=0, max_tokens=1, **penalties)[0]["text"]
+    def first(**fields):
+        return complete(server, prompt=" dog" * 50, temperature=0, max_tokens=1, **fields)[0]["text"]
 
-    assert first() == first(frequency_penalty=2, presence_penalty=2) == " dog"
-    assert first(repetition_penalty=10) != " dog"
+    # A bias makes " dog" win by less than either penalty would take from it.
+    top = complete(server, prompt=" dog" * 51, echo=True, max_tokens=0, logprobs=1)[0]["logprobs"]["top_logprobs"][-1]
+    [dog] = server.post("/tokenize", prompt=" dog")["tokens"]
+    bias = {dog: max(top.values()) - top[" dog"] + 0.5}
+    assert first(logit_bias=bias, frequency_penalty=2, presence_penalty=2) == " dog"
+    assert first(logit_bias=bias, repetition_penalty=2) != " dog"
 
 
 def test_c18_a_token_outside_the_vocabulary_harms_nobody(server):

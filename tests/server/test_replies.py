@@ -166,6 +166,8 @@ def test_metrics_count_what_was_served(parrot):
         "requests_finished_total": 1,
         "requests_aborted_total": 0,
         "preemptions_total": 0,
+        "drafted_tokens_total": 0,
+        "accepted_tokens_total": 0,
         "requests_running": 0,
         "requests_waiting": 0,
         "kv_cache_usage_ratio": 0,

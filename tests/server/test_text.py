@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from scheduler.messages import Abort, Logprob, Output, Sampling
 from server.choice import Choice
 from server.events import Finish, GenerationRequest, Prompt
-from server.stops import StopMatcher
+from server.stops import StopStrings
 from server.vocabulary import Vocabulary
 from server.wire import FrameReader, ToEngine, frame
 
@@ -26,7 +26,7 @@ def random_text(rng, most):
 
 def generate(vocabulary, tokens, stops, group):
     prompt = Prompt([1], len(tokens), Sampling(logprobs=0))
-    choice = Choice(0, GenerationRequest([prompt]), sorted(stop.encode() for stop in stops), vocabulary)
+    choice = Choice(0, GenerationRequest([prompt], stop_strings=tuple(stops)), StopStrings(stops, False), vocabulary)
     events, start, ended = [], 0, False
     while not ended:
         step = tokens[start : start + group()]
@@ -75,9 +75,11 @@ def test_text_usage_and_logprobs_end_at_the_stop_whatever_the_grouping(any_token
 
 
 def test_only_the_possible_start_of_a_stop_is_held():
-    matcher = StopMatcher([b"aab", b"xyz"], include_stop=False)
-    shown = [matcher.feed(piece, may_stop=True)[0] for piece in (b"a", b"a", b"a", b"axy", b"-")]
-    assert shown == [b"", b"", b"a", b"aaa", b"xy-"]
+    stops = StopStrings(["aab", "xyz"], include_stop=False)
+    assert stops.scan(b"a", b"a", may_stop=True) == (b"", b"aa")
+    assert stops.scan(b"aa", b"a", may_stop=True) == (b"a", b"aa")
+    assert stops.scan(b"aa", b"axy", may_stop=True) == (b"aaa", b"xy")
+    assert stops.scan(b"xy", b"-", may_stop=True) == (b"xy-", b"")
 
 
 def test_messages_survive_any_cut_of_the_pipe():
