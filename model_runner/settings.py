@@ -22,6 +22,14 @@ class RunnerSettings(Struct, frozen=True):
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float = 0.9
     threads: int | None = None
+    quantization: Literal["int8", "int4", "fp8"] | None = None
+    kv_cache_dtype: Literal["auto", "int8", "int4"] = "auto"
+    speculation: Literal["auto", "off", "ngram", "self"] = "auto"
+    draft_folder: str | None = None
+
+    @property
+    def kv_bits(self) -> int:
+        return {"auto": 16, "int8": 8, "int4": 4}[self.kv_cache_dtype]
 
 
 class RunnerInfo(Struct, frozen=True):

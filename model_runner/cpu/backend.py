@@ -1,6 +1,6 @@
 """Records the decoder's operations once, as kernels over fixed buffers, and replays them for each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,24 +11,26 @@ from torch.nn.functional import pad
 
 from model_runner import host
 from model_runner.architecture import Architecture, Attention
-from model_runner.backend import Weights
+from model_runner.backend import Expert, Weights
 from model_runner.batch import Batch
-from model_runner.cpu import attention, linear
+from model_runner.cpu import attention, linear, store
+from model_runner.cpu import experts as mixing
+from model_runner.cpu.experts import Experts, Routes
 from model_runner.cpu.jit import Array
 from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Matrix
-from model_runner.cpu.memory import Arena, padded, zeros
-from model_runner.cpu.pool import AttentionWork, Pool, page_bytes
-from model_runner.cpu.products import Integers, Strips
+from model_runner.cpu.memory import padded, zeros
+from model_runner.cpu.packing import Packer, interleave
+from model_runner.cpu.pool import AttentionWork, Pool
+from model_runner.cpu.products import Integers
 from model_runner.cpu.sampler import CpuSampler
-from model_runner.cpu.simd import LANES
-from model_runner.cpu.tile import GROUP, STREAMS, UNROLL, host_instruction_sets, tile_addresses
+from model_runner.cpu.tile import GROUP, RUN, host_instruction_sets
 from model_runner.cpu.workers import Items, Program, shared_workers
 from model_runner.draws import Draws, Samples
 from model_runner.settings import RunnerSettings, StartupError
 from model_runner.slots import SlotTables
 from scheduler.plan import Capacity
 
-PACK_COLUMNS = 512  # widened to float32 at a time
+ACTIVATIONS = {"silu": linear.SILU, "gelu_tanh": linear.GELU_TANH}
 
 
 @dataclass(frozen=True)
@@ -48,48 +50,38 @@ class CpuBackend:
         self.device = torch.device("cpu")
         self.description = f"cpu ({self._threads} threads, {self._instructions.name})"
         self.arithmetic = "int16"
-        self._arena = Arena()
+        self._packer, self._kv_bits = Packer(self._instructions, self._workers), settings.kv_bits
         self._buffers: dict[tuple[Any, ...], Array] = {}
 
     def pack(self, weights: Weights) -> Matrix:
-        outputs, inputs = weights.values.shape
-        columns, size, width = padded(outputs, PANEL), padded(inputs, PANEL), self._instructions.columns
-        words = self._arena.zeros(STREAMS, columns // width, size // UNROLL, width, dtype=np.int32)
-        strips = Strips(words.ctypes.data, width, *words.strides[1:3], words.strides[0])
-        scales, bias = self._arena.zeros(2, columns, dtype=np.float32)
-        if weights.bias is not None:
-            bias[:outputs] = weights.bias.float()
-        matrix = Matrix(strips, scales, bias, size, tile_addresses(self._instructions))
-
-        widened, (first, count) = torch.zeros(PACK_COLUMNS, size), np.zeros((2, 1), np.int64)
-        program, scratch = Program(), zeros(self._threads, size, dtype=np.int16)
-        program.add(linear.pack_columns, Items(count, per=LANES), matrix, first, widened.numpy(), scratch)
-        for part in weights.values.split(PACK_COLUMNS):
-            count[0], widened[: len(part), :inputs], widened[len(part) :] = len(part), part, 0
-            self._workers.run(program)
-            first += count
-        return matrix
+        return self._packer.pack(weights)
 
     def pack_gated(self, gate: Weights, up: Weights) -> Matrix:
-        def interleave(*parts: Tensor) -> Tensor:
-            whole = [pad(part, (0, 0, 0, -len(part) % PANEL)) if len(part) % PANEL else part for part in parts]
-            return torch.stack([part.unflatten(0, (-1, PANEL // 2)) for part in whole], dim=1).flatten(0, 2)
+        return self._packer.pack(interleave(gate, up))
 
-        biased = gate.bias is not None and up.bias is not None
-        bias = interleave(*(w.bias[:, None] for w in (gate, up) if w.bias is not None))[:, 0] if biased else None
-        return self.pack(Weights(interleave(gate.values, up.values), bias))
+    def pack_experts(self, router: Weights, experts: Iterable[Expert]) -> Experts:
+        assert self._model.mixture
+        matrices: list[Matrix] = []
+        for index, (gate, up, down) in enumerate(experts):
+            parts = interleave(gate, up), down
+            matrices = matrices or [self._packer.allocate(part, self._model.mixture.experts) for part in parts]
+            for matrix, part in zip(matrices, parts, strict=True):
+                self._packer.fill(matrix, index, part)
+        return Experts(self.pack(router), *matrices)
 
     def preferred_capacity(self) -> Capacity:
-        return Capacity(pages=0, context=0, slots=256, step_tokens=512, step_outputs=256, efficient_rows=16)
+        return Capacity(pages=0, context=0, slots=256, step_tokens=512, step_outputs=256, efficient_rows=8)
 
     def affordable_pages(self, forward: Callable[[], None], capacity: Capacity, asked: bool) -> int:
-        return host.pool_bytes(asked) // page_bytes(self._model, self._instructions)
+        return host.pool_bytes(asked) // Pool(self._model, self._instructions, self._kv_bits, pages=1).bytes
 
     def allocate(self, capacity: Capacity, tables: SlotTables) -> None:
         model, threads = self._model, self._threads
-        self._capacity, self._tokens = capacity, tables.tokens.numpy()
-        self._pool = Pool(model, self._instructions, capacity, tables.pages.numpy())
-        self._work = AttentionWork(model, self._instructions, capacity, threads)
+        self._capacity, self._tokens, self._page_tables = capacity, tables.tokens.numpy(), tables.pages.numpy()
+        self._pool = Pool(model, self._instructions, self._kv_bits, capacity.pages)
+        self._work = AttentionWork(model, self._kv_bits, self._pool.head_size, capacity, threads)
+        if model.mixture:
+            self._routes = Routes.allocate(capacity.step_tokens, model.mixture.experts, model.mixture.chosen)
         rotaries = {layer.rotary for layer in model.layers}
         self._rotations = {r: r.table(capacity.context).numpy() if r else zeros(0, 2, 0) for r in rotaries}
         self._row_count, self._output_count = np.zeros((2, 1), np.int64)
@@ -111,10 +103,9 @@ class CpuBackend:
         return run
 
     def embed(self, table: Matrix) -> Rows:
-        out, step, scale = self._buffer("residual", self._model.hidden), self._work.step, self._model.embedding_scale
-        self._program.add(
-            linear.embed, Items(self._row_count), table, scale, self._tokens, step.slots, step.positions, out
-        )
+        model, step, out = self._model, self._work.step, self._buffer("residual", self._model.hidden)
+        arguments = table, model.hidden, model.embedding_scale, self._tokens, step.slots, step.positions, out
+        self._program.add(linear.embed, Items(self._row_count), *arguments)
         return Rows(out, self._row_count)
 
     def norm(self, residual: Rows, gain: Tensor) -> Rows:
@@ -126,8 +117,8 @@ class CpuBackend:
         return self._multiply(x, matrix, linear.WRITE, self._buffer("product", len(matrix.scales)))
 
     def gated_linear(self, x: Rows, matrix: Matrix) -> Rows:
-        activation = {"silu": linear.SILU, "gelu_tanh": linear.GELU_TANH}[self._model.activation]
-        return self._multiply(x, matrix, activation, self._buffer("activated", self._model.intermediate))
+        out = self._buffer("activated", self._model.intermediate)
+        return self._multiply(x, matrix, ACTIVATIONS[self._model.activation], out)
 
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix, gain: Tensor | None) -> Rows:
         if gain is None:
@@ -136,19 +127,39 @@ class CpuBackend:
         self._program.add(linear.add_norm, Items(x.count), product, *self._norming(gain), residual.values)
         return residual
 
+    def add_experts(self, residual: Rows, x: Rows, experts: Experts) -> Rows:
+        model, mixture, add = self._model, self._model.mixture, self._program.add
+        assert mixture
+        routes, chosen = self._routes, mixture.chosen
+        add(mixing.route, Items(x.count), self.linear(x, experts.router).values, mixture.renormalize, routes)
+        add(mixing.sort, Items(np.ones(1, np.int64)), x.count, routes)
+        inputs = self._integers(model.hidden, chosen)
+        add(mixing.scatter, Items(x.count), x.values, routes, inputs)
+
+        def multiply(x: Integers, matrix: Matrix, finish: int, out: Array) -> Rows:
+            items = Items(routes.block_count, times=len(matrix.scales) // mixture.experts // PANEL)
+            add(mixing.linear, items, x, routes, matrix, finish, self._products, out)
+            return Rows(out, routes.place_count)
+
+        activated = self._buffer("activated", mixture.intermediate, chosen)
+        rounded = self._rounded(multiply(inputs, experts.gate_up, ACTIVATIONS[model.activation], activated), chosen)
+        products = multiply(rounded, experts.down, linear.WRITE, self._buffer("product", model.hidden, chosen))
+        add(mixing.combine, Items(x.count), products.values, routes, residual.values)
+        return residual
+
     def rotate_and_store(self, qkv: Rows, layer: Attention, gains: tuple[Tensor, Tensor] | None) -> Rows:
-        work, size = self._work, self._work.scratch.head.shape[1]
+        work, size = self._work, self._pool.head_size
         head_gains = np.stack([_pad_to(gain, size) for gain in gains]) if gains else zeros(0, size)
         self._program.add(
-            attention.rotate_and_store,
+            store.rotate_and_store,
             work.blocks,
             *(qkv.values, work.heads, head_gains, self._rotations[layer.rotary]),
-            *(work.step, self._pool.cache(layer), work.scratch, work.queries),
+            *(work.step, self._pool.cache(layer, self._page_tables), work.head_scratch, work.queries),
         )
         return Rows(work.queries, qkv.count)
 
     def attend(self, queries: Rows, layer: Attention) -> Rows:
-        work, cache, add = self._work, self._pool.cache(layer), self._program.add
+        work, cache, add = self._work, self._pool.cache(layer, self._page_tables), self._program.add
         out = self._buffer("attended", self._model.heads * self._model.head_size)
         add(attention.attend, work.tasks, queries.values, work.heads, work.step, cache, work.scratch, work.partials)
         add(attention.finish, work.blocks, work.partials, work.heads, work.step, work.scratch, out)
@@ -173,26 +184,30 @@ class CpuBackend:
         return lambda: samples
 
     def _multiply(self, x: Rows, matrix: Matrix, finish: int, out: Array) -> Rows:
-        integers = x.values
-        if not isinstance(integers, Integers):
-            integers = self._integers(x.values.shape[1])
-            self._program.add(linear.round_rows, Items(x.count), x.values, integers)
         items = Items(x.count, per=BLOCK_ROWS, times=len(matrix.scales) // PANEL)
-        self._program.add(linear.linear, items, integers, x.count, matrix, finish, self._products, out)
+        self._program.add(linear.linear, items, self._rounded(x), x.count, matrix, finish, self._products, out)
         return Rows(out, x.count)
+
+    def _rounded(self, x: Rows, per_row: int = 1) -> Integers:
+        if isinstance(x.values, Integers):
+            return x.values
+        out = self._integers(x.values.shape[1], per_row)
+        self._program.add(linear.round_rows, Items(x.count), x.values, out)
+        return out
 
     def _norming(self, gain: Tensor) -> tuple[Array, int, float]:
         return _pad_to(gain, padded(len(gain), PANEL)), len(gain), self._model.norm_epsilon
 
-    def _integers(self, width: int) -> Integers:
+    def _integers(self, width: int, per_row: int = 1) -> Integers:
         # One more panel keeps rows of a power of two from falling in the same cache sets.
-        return Integers(self._buffer("integers", width + PANEL, np.int16), self._buffer("scales", -(-width // GROUP)))
+        values = self._buffer("integers", width + PANEL, per_row, np.int16)
+        return Integers(values, self._buffer("scales", 2 * padded(width, PANEL) // RUN, per_row))
 
-    def _buffer(self, purpose: str, width: int, dtype: Any = np.float32) -> Array:
-        key = purpose, padded(width, PANEL)
-        if key not in self._buffers:
-            self._buffers[key] = zeros(self._capacity.step_tokens, key[1], dtype=dtype)
-        return self._buffers[key]
+    def _buffer(self, purpose: str, width: int, per_row: int = 1, dtype: Any = np.float32) -> Array:
+        shape = self._capacity.step_tokens * per_row, padded(width, PANEL)
+        if (purpose, shape) not in self._buffers:
+            self._buffers[purpose, shape] = zeros(*shape, dtype=dtype)
+        return self._buffers[purpose, shape]
 
 
 def _pad_to(values: Tensor, size: int) -> Array:

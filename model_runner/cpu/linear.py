@@ -1,4 +1,4 @@
-"""Kernels for weights: packing, embedding, norms and linear layers."""
+"""Kernels for embedding, norms and linear layers."""
 
 import math
 from typing import NamedTuple
@@ -6,19 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
-from model_runner.cpu.products import (
-    Integers,
-    Strips,
-    shifted,
-    get_column,
-    multiply,
-    put_column,
-    round_to,
-    safe_scale,
-    to_integers,
-)
+from model_runner.cpu.machine import from_half
+from model_runner.cpu.products import Integers, Strips, get_column, multiply, shifted, to_integers
 from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimum, splat, store, total
-from model_runner.cpu.tile import GROUP
 
 PANEL = 64  # columns in one item of work; every width is padded with zeros to a multiple
 BLOCK_ROWS = 96  # rows in one item of work
@@ -27,9 +17,8 @@ WRITE, ADD, SILU, GELU_TANH = range(4)  # what is done with a product
 
 
 class Matrix(NamedTuple):
-    """A gated matrix has, in each panel, half a panel of gate columns and then the matching up columns."""
-
     strips: Strips
+    groups: Array  # what `strips.groups` points to
     scales: Array  # by column
     bias: Array
     inputs: int
@@ -37,22 +26,30 @@ class Matrix(NamedTuple):
 
 
 @native
-def pack_columns(item: int, thread: int, matrix: Matrix, first: Array, weights: Array, scratch: Array) -> None:
-    for row in range(item * LANES, (item + 1) * LANES):
-        scale = np.float32(0)
-        for start in range(0, weights.shape[1], GROUP):
-            scale = max(scale, safe_scale(weights[row, start : start + GROUP]))
-        matrix.scales[first[0] + row] = scale
-        round_to(scratch[thread], weights[row], scale)
-        put_column(matrix.strips, first[0] + row, scratch[thread])
-
-
-@native
 def embed(
-    row: int, thread: int, table: Matrix, scale: float, tokens: Array, slots: Array, positions: Array, out: Array
+    row: int,
+    thread: int,
+    table: Matrix,
+    size: int,
+    scale: float,
+    tokens: Array,
+    slots: Array,
+    positions: Array,
+    out: Array,
 ) -> None:
-    token = tokens[slots[row], positions[row]]
-    get_column(table.strips, token, out[row], np.float32(table.scales[token] * scale))
+    token, values = tokens[slots[row], positions[row]], out[row]
+    get_column(table.strips, token, values)
+    strip, lane = divmod(token, table.strips.width)
+    count = table.groups.shape[1]
+    for group in range(count):
+        group_scale, zero = (
+            from_half(table.groups[strip, group, 0, lane]),
+            from_half(table.groups[strip, group, 1, lane]),
+        )
+        for i in range(group * len(values) // count, (group + 1) * len(values) // count):
+            values[i] = (values[i] - zero) * group_scale
+    for i in range(len(values)):
+        values[i] *= np.float32(table.scales[token] * scale) if i < size else 0
 
 
 @native
@@ -98,8 +95,15 @@ def linear(
     block, panel = divmod(item, len(matrix.scales) // PANEL)
     blocks = (rows[0] + BLOCK_ROWS - 1) // BLOCK_ROWS
     first, last = rows[0] * block // blocks, rows[0] * (block + 1) // blocks
-    column, products = panel * PANEL, scratch[thread]
-    strips = shifted(matrix.strips, column // matrix.strips.width * matrix.strips.strip_stride)
+    multiply_panel(x, first, last, matrix, panel * PANEL, finish, scratch[thread], out, panel * PANEL)
+
+
+@native
+def multiply_panel(
+    x: Integers, first: int, last: int, matrix: Matrix, column: int, finish: int, products: Array, out: Array, to: int
+) -> None:
+    strip = column // matrix.strips.width
+    strips = shifted(matrix.strips, strip * matrix.strips.strip_stride, strip * matrix.strips.groups_stride)
     # One pass streams the weights. Several passes work on one strip while they fetch the next.
     upcoming = strips.address + (STREAM_AHEAD if last - first <= len(matrix.tiles) else strips.strip_stride)
     values, scales = x.values[first:last], x.scales[first:]
@@ -110,12 +114,12 @@ def linear(
         for i in range(0, PANEL if finish <= ADD else PANEL // 2, LANES):
             value = _scaled(matrix, sums, column, i)
             if finish == WRITE:
-                store(result, column + i, value)
+                store(result, to + i, value)
             elif finish == ADD:
-                store(result, column + i, load(result, column + i) + value)
+                store(result, to + i, load(result, to + i) + value)
             else:
                 up = _scaled(matrix, sums, column, i + PANEL // 2)
-                store(result, column // 2 + i, _activate(value, finish) * up)
+                store(result, to // 2 + i, _activate(value, finish) * up)
 
 
 @native

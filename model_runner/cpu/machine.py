@@ -31,6 +31,14 @@ def int16_pointer(typing: Any, address: Any) -> Any:
     return types.CPointer(types.int16)(types.int64), emit
 
 
+@instruction
+def from_half(typing: Any, bits: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.fpext(builder.bitcast(values[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.int16), emit
+
+
 def emit_prefetch(builder: Any, address: Any) -> None:
     line = builder.inttoptr(address, I64.as_pointer())
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))  # read, into L2, data

@@ -1,47 +1,46 @@
 """The KV pool, and how a step's attention is divided among threads."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from model_runner.architecture import Architecture, Attention
 from model_runner.batch import Batch
-from model_runner.cpu.attention import SPLIT, Cache, Heads, Scratch, Step
+from model_runner.cpu.attention import SPLIT, Scratch
 from model_runner.cpu.jit import Array
 from model_runner.cpu.memory import padded, zeros
-from model_runner.cpu.products import Integers, Strips
+from model_runner.cpu.products import strips_of
 from model_runner.cpu.simd import LANES
-from model_runner.cpu.tile import STREAMS, UNROLL, InstructionSet, tile_addresses
+from model_runner.cpu.store import Cache, Heads, Queries, Step
+from model_runner.cpu.tile import STREAMS, Format, InstructionSet, tile_addresses
 from model_runner.cpu.workers import Items
+from model_runner.quantize import KV_COVERAGE, hadamard_size
 from scheduler.plan import PAGE_TOKENS, Capacity
 
 BLOCK_QUERIES = 48  # about how many queries share one read of a page
 MAX_PARTIAL_ROWS = 4096
 
 
-def page_bytes(model: Architecture, instructions: InstructionSet) -> int:
-    head = 2 * padded(model.head_size, instructions.columns) + 4  # int16 values and a float32 scale
-    return model.page_depth * model.kv_heads * PAGE_TOKENS * 2 * head
-
-
 class Pool:
-    def __init__(
-        self, model: Architecture, instructions: InstructionSet, capacity: Capacity, page_tables: Array
-    ) -> None:
-        width, size = instructions.columns, padded(model.head_size, instructions.columns)
-        self._model, self._page_tables, self._tiles = model, page_tables, tile_addresses(instructions)
+    def __init__(self, model: Architecture, instructions: InstructionSet, bits: int, pages: int) -> None:
+        self._model, self._bits, self._tiles = model, bits, tile_addresses(instructions, Format(bits))
+        width, turn = instructions.columns, Format(bits).inputs_per_turn
+        self.head_size = size = padded(model.head_size, max(width, turn))
         self._page_stride = model.page_depth * model.kv_heads
-        entries = capacity.pages * self._page_stride
-        keys = zeros(STREAMS, entries, PAGE_TOKENS // width, size // UNROLL, width, dtype=np.int32, huge_pages=True)
-        values = zeros(STREAMS, entries, size // width, PAGE_TOKENS // UNROLL, width, dtype=np.int32, huge_pages=True)
-        self._words, self._scales = (keys, values), zeros(entries, 2, PAGE_TOKENS, huge_pages=True)
-        self._arrays = [*keys, *values, self._scales]
-
-    def cache(self, layer: Attention) -> Cache:
-        first = layer.depth * self._model.kv_heads
-        keys, values = (
-            Strips(w[0, first].ctypes.data, w.shape[-1], *w.strides[2:4], w.strides[0]) for w in self._words
+        entries = pages * self._page_stride
+        self._keys, self._values = (
+            zeros(STREAMS, entries, columns // width, inputs // turn, width, dtype=np.int32, huge_pages=True)
+            for inputs, columns in ((size, PAGE_TOKENS), (PAGE_TOKENS, size))
         )
-        table, window = self._page_tables[layer.group], layer.window or self._model.context
-        entry_bytes = self._words[0].strides[1]
+        self._scales = zeros(entries, 2 if bits == 16 else 4, PAGE_TOKENS, huge_pages=True)
+        self._arrays = [*self._keys, *self._values, self._scales]
+        self.bytes = sum(array.nbytes for array in self._arrays)
+
+    def cache(self, layer: Attention, page_tables: Array) -> Cache:
+        first = layer.depth * self._model.kv_heads
+        keys, values = (strips_of(words[:, first], self._bits) for words in (self._keys, self._values))
+        table, window = page_tables[layer.group], layer.window or self._model.context
+        entry_bytes = self._keys.strides[1]
         return Cache(keys, values, self._scales[first:], entry_bytes, self._page_stride, table, window, self._tiles)
 
     def copy(self, copies: list[tuple[int, int]]) -> None:
@@ -54,36 +53,33 @@ class Pool:
 class AttentionWork:
     """The buffers that the attention kernels share, and the lists of work that `divide` fills for each step."""
 
-    def __init__(self, model: Architecture, instructions: InstructionSet, capacity: Capacity, threads: int) -> None:
-        per_kv, size = model.heads // model.kv_heads, padded(model.head_size, instructions.columns)
+    def __init__(self, model: Architecture, bits: int, size: int, capacity: Capacity, threads: int) -> None:
+        kv, per_kv = model.kv_heads, model.heads // model.kv_heads
         rows, partial_rows = capacity.step_tokens, max(capacity.step_tokens, MAX_PARTIAL_ROWS)
-        self._threads, self._block_rows = threads, padded(-(-BLOCK_QUERIES // per_kv), 8)
+        self._threads = threads
+        self._block_rows = padded(-(-BLOCK_QUERIES // per_kv), 8)  # a word of 4-bit values holds 8 tokens
         queries = self._block_rows * per_kv
-        self.heads = Heads(model.kv_heads, per_kv, model.head_size, model.attention_scale, model.norm_epsilon)
-        self.queries = Integers(
-            zeros(model.kv_heads, rows * per_kv, size, dtype=np.int16), zeros(model.kv_heads, rows * per_kv, 1)
-        )
-        self.partials = zeros(model.kv_heads, partial_rows * per_kv, size + LANES)
+        narrowing = (1, 1.0) if bits == 16 else (hadamard_size(model.head_size), KV_COVERAGE[bits])
+        self.heads = Heads(kv, per_kv, model.head_size, model.attention_scale, model.norm_epsilon, *narrowing)
+        self.queries = Queries(zeros(kv, rows * per_kv, size, dtype=np.int16), zeros(kv, rows * per_kv, 2))
+        self.partials = zeros(kv, partial_rows * per_kv, size + LANES)
+        self.head_scratch = zeros(threads, size), zeros(threads, size, dtype=np.int16)
         self.scratch = Scratch(
-            head=zeros(threads, size),
-            rounded=zeros(threads, size, dtype=np.int16),
             scores=zeros(threads, queries, SPLIT + LANES),  # padded, so that rows fall in different cache sets
             weights=zeros(threads, queries, SPLIT + 2 * LANES, dtype=np.int16),
             weight_scales=zeros(threads, padded(queries, LANES), 1),
-            split=zeros(threads, queries, size + LANES),
+            results=zeros(threads, queries, size + LANES),
         )
-        self.step = Step(
-            *(zeros(*shape, dtype=np.int64) for shape in ([rows], [rows], [rows, 2], [partial_rows, 5], [1]))
-        )
-        self.blocks, self.tasks = (Items(np.zeros(1, np.int64), times=model.kv_heads) for _ in range(2))
+        shapes = [rows], [rows], [rows, 2], [partial_rows, 5], [1]
+        self.step = Step(*(zeros(*shape, dtype=np.int64) for shape in shapes))
+        self.blocks, self.tasks = (Items(np.zeros(1, np.int64), times=kv) for _ in range(2))
 
     def divide(self, batch: Batch) -> None:
         step, rows = self.step, len(batch.slots)
         step.slots[:rows], step.positions[:rows] = batch.slots, batch.positions
         starts_block = batch.positions % self._block_rows == 0
         starts_block[batch.first_rows] = True
-        firsts = [*np.flatnonzero(starts_block).tolist(), rows]
-        blocks = list(zip(firsts, firsts[1:], strict=False))
+        blocks = list(pairwise([*np.flatnonzero(starts_block).tolist(), rows]))
         splits = int(batch.positions.max()) // SPLIT + 1
         if len(blocks) < 4 * self._threads and rows * splits <= MAX_PARTIAL_ROWS:  # too few to keep all threads busy
             tasks = [(*block, split, split + 1, split) for block in blocks for split in range(splits)]

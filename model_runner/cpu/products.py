@@ -8,7 +8,7 @@ import numpy as np
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.machine import address_of, call, int16_pointer
 from model_runner.cpu.simd import LANES, absolute, fma, largest, load, maximum, splat, store, total
-from model_runner.cpu.tile import GROUP, STREAMS, UNROLL
+from model_runner.cpu.tile import GROUP, RUN, STREAMS
 
 INT16_LIMIT = 32767
 # A dot product is at most the product of the two lengths, so vectors no longer than this cannot overflow int32.
@@ -18,10 +18,10 @@ SMALLEST_SCALE = 1e-30
 
 
 class Integers(NamedTuple):
-    """Rows as int16, with a scale for each GROUP of a row's values."""
+    """Rows as int16, with one scale for each GROUP of a row's values."""
 
     values: Array
-    scales: Array
+    scales: Array  # for each RUN of a row, its scale and then its sum
 
 
 @native
@@ -43,23 +43,45 @@ def round_to(out: Array, x: Array, scale: np.float32) -> None:
 @native
 def to_integers(out: Integers, row: int, x: Array) -> None:
     for first in range(0, len(x), GROUP):
-        out.scales[row, first // GROUP] = scale = safe_scale(x[first : first + GROUP])
+        scale = safe_scale(x[first : first + GROUP])
         round_to(out.values[row, first:], x[first : first + GROUP], scale)
+        for i in range(first, min(first + GROUP, len(x)), RUN):
+            out.scales[row, i // RUN * 2] = scale
+            out.scales[row, i // RUN * 2 + 1] = total(load(x, i) + load(x, i + LANES))
 
 
 class Strips(NamedTuple):
-    """The right-hand side of a product. Input i of a column is at [i // UNROLL, i // 2 % STREAMS, column, i % 2]."""
+    """The right-hand side of a product: words at [strip, turn, stream, column], with strides in bytes."""
 
     address: int
     width: int  # columns in a strip
-    strip_stride: int  # bytes
+    bits: int
+    strip_stride: int
     turn_stride: int
     stream_stride: int
+    groups: int  # the address of float16 [strip, group, scale or zero, column], in formats that have them
+    groups_stride: int
+
+
+def strips_of(words: Array, bits: int, groups: Array | None = None) -> Strips:
+    """From int32 [stream, strip, turn, column]. The caller keeps the arrays alive."""
+    stream_stride, strip_stride, turn_stride, _ = words.strides
+    grouping = (0, 0) if groups is None else (groups.ctypes.data, groups.strides[0])
+    return Strips(words.ctypes.data, words.shape[3], bits, strip_stride, turn_stride, stream_stride, *grouping)
 
 
 @native
-def _pair(strips: Strips, strip: int, turn: int, stream: int) -> Any:
-    """Two inputs of each of a strip's columns."""
+def shifted(strips: Strips, offset: int, groups_offset: int) -> Strips:
+    address, width, bits, strip_stride, turn_stride, stream_stride, groups, groups_stride = strips
+    return Strips(
+        address + offset, width, bits, strip_stride, turn_stride, stream_stride, groups + groups_offset, groups_stride
+    )
+
+
+@native
+def _words(strips: Strips, strip: int, word: int) -> Any:
+    """The two halves of one word of each of a strip's columns."""
+    turn, stream = word // STREAMS, word % STREAMS
     at = strips.address + strip * strips.strip_stride + turn * strips.turn_stride + stream * strips.stream_stride
     return int16_pointer(at)
 
@@ -67,30 +89,41 @@ def _pair(strips: Strips, strip: int, turn: int, stream: int) -> Any:
 @native
 def put_column(strips: Strips, column: int, values: Array) -> None:
     strip, lane = divmod(column, strips.width)
-    for turn in range(len(values) // UNROLL):
-        for stream in range(STREAMS):
-            pair, i = _pair(strips, strip, turn, stream), turn * UNROLL + 2 * stream
-            pair[2 * lane], pair[2 * lane + 1] = values[i], values[i + 1]
+    if strips.bits == 16:  # a constant in each branch lets the compiler unroll
+        _put_column(strips, strip, lane, values, 1, 16)
+    elif strips.bits == 8:
+        _put_column(strips, strip, lane, values, 2, 8)
+    else:
+        _put_column(strips, strip, lane, values, 4, 4)
 
 
 @native
-def get_column(strips: Strips, column: int, out: Array, scale: np.float32) -> None:
+def _put_column(strips: Strips, strip: int, lane: int, values: Array, fields: int, bits: int) -> None:
+    for word in range(len(values) // (2 * fields)):
+        halves, even, odd = _words(strips, strip, word), 0, 0
+        for field in range(fields):
+            even |= values[2 * (word * fields + field)] << bits * field
+            odd |= values[2 * (word * fields + field) + 1] << bits * field
+        halves[2 * lane], halves[2 * lane + 1] = even, odd
+
+
+@native
+def get_column(strips: Strips, column: int, out: Array) -> None:
     strip, lane = divmod(column, strips.width)
     for i in range(len(out)):
-        out[i] = _pair(strips, strip, i // UNROLL, i // 2 % STREAMS)[2 * lane + i % 2] * scale
+        word, shift = i // 2 * strips.bits // 16, i // 2 * strips.bits % 16
+        half = _words(strips, strip, word)[2 * lane + i % 2]
+        out[i] = half if strips.bits == 16 else half >> shift & (1 << strips.bits) - 1
 
 
 @native
 def put_input(strips: Strips, index: int, values: Array) -> None:
+    word, shift = index // 2 * strips.bits // 16, index // 2 * strips.bits % 16
+    others = ~((1 << strips.bits) - 1 << shift)
     for strip in range(len(values) // strips.width):
-        pair, source = _pair(strips, strip, index // UNROLL, index // 2 % STREAMS), values[strip * strips.width :]
+        halves, source = _words(strips, strip, word), values[strip * strips.width :]
         for lane in range(strips.width):
-            pair[2 * lane + index % 2] = source[lane]
-
-
-@native
-def shifted(strips: Strips, offset: int) -> Strips:
-    return Strips(strips.address + offset, strips.width, strips.strip_stride, strips.turn_stride, strips.stream_stride)
+            halves[2 * lane + index % 2] = halves[2 * lane + index % 2] & others | source[lane] << shift
 
 
 @native
@@ -105,22 +138,24 @@ def multiply(
     add: bool,
     upcoming: int,
 ) -> None:
-    """out (+)= x[:, :inputs] @ strips[:inputs, :columns], meanwhile fetching strips of that shape at `upcoming`."""
-    rows, tallest = len(x), len(tiles)
+    """out (+)= x[:, :inputs] @ strips[:inputs, :columns], meanwhile fetching strips of that shape at `upcoming`.
+
+    Inputs are rounded up to whole turns, and columns to whole strips.
+    """
+    rows, tallest, turns = len(x), len(tiles), (inputs * strips.bits + STREAMS * 32 - 1) // (STREAMS * 32)
     passes = 1 if rows <= tallest else (rows + tallest - 1) // tallest
     height, taller = (rows, 0) if passes == 1 else divmod(rows, passes)
     # The passes over a strip share the fetching, so that memory is busy during all of them.
     step = strips.turn_stride if passes == 1 else strips.turn_stride // passes + 1
-    column = offset = 0
+    column, address, groups = 0, strips.address, strips.groups
     while column < columns:
         row = 0
         for index in range(passes):
             count = height + (index < taller)
             left = (address_of(x[row]), x.strides[0], address_of(scales[row]), scales.strides[0])
-            right = (strips.address + offset, strips.turn_stride, strips.stream_stride, inputs)
+            right = (address, strips.turn_stride, strips.stream_stride, groups, inputs)
             result = (address_of(out[row]) + 4 * column, out.strides[0], int(add))
-            call(
-                tiles[count - 1], left + right + result + (upcoming + offset + index * step * (inputs // UNROLL), step)
-            )
+            fetch = (upcoming + address - strips.address + index * step * turns, step)
+            call(tiles[count - 1], left + right + result + fetch)
             row += count
-        column, offset = column + strips.width, offset + strips.strip_stride
+        column, address, groups = column + strips.width, address + strips.strip_stride, groups + strips.groups_stride

@@ -7,7 +7,7 @@ become floats at fixed places, so a row's bits depend on neither the tile's heig
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -20,10 +20,22 @@ from model_runner.cpu.machine import emit_prefetch
 from model_runner.cpu.simd import broadcast, call_llvm
 
 GROUP = 256  # inputs that share a scale; their products are summed in int32
+RUN = 32  # the left side gives its scale, and the sum of its values, for each run of this many inputs
 STREAMS = 4  # words of a column for each turn of the loop. Memory is faster when they come from places far apart.
-UNROLL = 2 * STREAMS  # inputs for each turn; the inner dimension is a multiple
 CACHE_LINE = 64
-I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I16, I32, I64, F16, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.HalfType(), ir.FloatType()
+
+
+@dataclass(frozen=True)
+class Format:
+    """Each half of a word holds one int16, or several unsigned codes for successive pairs, lowest bits first."""
+
+    bits: int
+    group: int | None = None  # inputs of a column that share a float16 scale and zero, kept in one more stream
+
+    @property
+    def inputs_per_turn(self) -> int:
+        return STREAMS * 32 // self.bits
 
 
 @dataclass(frozen=True)
@@ -31,23 +43,26 @@ class InstructionSet:
     name: str
     needs: tuple[str, ...]  # LLVM's names for the processor's features
     lanes: int  # words in a register
-    rows: int  # the tallest tile that the registers hold
+    rows: tuple[int, int]  # the tallest tile that the registers hold: for int16, and for codes that it must widen
     columns: int  # in a strip
     multiply_add: Callable[[Any, Any, Any, Any], Any]  # (builder, sums, int16 pairs, int16 pairs) -> sums
     sums_per_word: int = 1
 
+    def heights(self, form: Format) -> range:
+        return range(1, self.rows[form.bits < 16] + 1)
+
 
 def _fused(name: str) -> Callable[..., Any]:
-    return lambda b, sums, x, w: call_llvm(b, name, sums.type, sums, x, w)
+    return lambda b, sums, x, w: _in_order(b, call_llvm(b, name, sums.type, sums, x, w))
 
 
 def _multiply_then_add(name: str) -> Callable[..., Any]:
-    def emit(b: Any, sums: Any, x: Any, w: Any) -> Any:
-        added = b.add(sums, call_llvm(b, name, sums.type, x, w))
-        # An empty instruction. Without it LLVM regroups the unrolled additions, and runs out of registers.
-        return b.asm(ir.FunctionType(sums.type, [sums.type]), "", "=v,0", [added], side_effect=True)
+    return lambda b, sums, x, w: _in_order(b, b.add(sums, call_llvm(b, name, sums.type, x, w)))
 
-    return emit
+
+def _in_order(b: Any, sums: Any) -> Any:
+    """An empty instruction. Without it LLVM regroups the unrolled additions, and runs out of registers."""
+    return b.asm(ir.FunctionType(sums.type, [sums.type]), "", "=v,0", [sums], side_effect=True)
 
 
 def _widening(b: Any, sums: Any, x: Any, w: Any) -> Any:
@@ -55,11 +70,11 @@ def _widening(b: Any, sums: Any, x: Any, w: Any) -> Any:
 
 
 INSTRUCTION_SETS = (  # the fastest first
-    InstructionSet("avx512-vnni", ("avx512bw", "avx512vnni"), 16, 6, 64, _fused("llvm.x86.avx512.vpdpwssd.512")),
-    InstructionSet("avx512", ("avx512bw",), 16, 6, 64, _multiply_then_add("llvm.x86.avx512.pmaddw.d.512")),
-    InstructionSet("avx-vnni", ("avxvnni", "fma"), 8, 6, 16, _fused("llvm.x86.avx512.vpdpwssd.256")),
-    InstructionSet("avx2", ("avx2", "fma"), 8, 6, 16, _multiply_then_add("llvm.x86.avx2.pmadd.wd")),
-    InstructionSet("portable", (), 4, 3, 16, _widening, sums_per_word=2),
+    InstructionSet("avx512-vnni", ("avx512bw", "avx512vnni"), 16, (6, 5), 64, _fused("llvm.x86.avx512.vpdpwssd.512")),
+    InstructionSet("avx512", ("avx512bw",), 16, (4, 4), 64, _multiply_then_add("llvm.x86.avx512.pmaddw.d.512")),
+    InstructionSet("avx-vnni", ("avxvnni", "fma"), 8, (6, 4), 16, _fused("llvm.x86.avx512.vpdpwssd.256")),
+    InstructionSet("avx2", ("avx2", "fma"), 8, (6, 4), 16, _multiply_then_add("llvm.x86.avx2.pmadd.wd")),
+    InstructionSet("portable", (), 4, (3, 2), 16, _widening, sums_per_word=2),
 )
 
 
@@ -68,30 +83,32 @@ def host_instruction_sets() -> list[InstructionSet]:
     return [candidate for candidate in INSTRUCTION_SETS if all(features.get(need) for need in candidate.needs)]
 
 
-def tile_addresses(instructions: InstructionSet) -> Array:
+def tile_addresses(instructions: InstructionSet, form: Format) -> Array:
     """Entry r - 1 is the tile of r rows. `products.multiply` is its only caller, and names its arguments."""
-    engine = _compile(instructions)
-    return np.array([engine.get_function_address(f"tile{rows + 1}") for rows in range(instructions.rows)], np.int64)
+    engine = _compile(instructions, form)
+    return np.array([engine.get_function_address(f"tile{rows}") for rows in instructions.heights(form)], np.int64)
 
 
 @cache  # the engine owns the machine code
-def _compile(instructions: InstructionSet) -> Any:
+def _compile(instructions: InstructionSet, form: Format) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
     machine = llvm.Target.from_default_triple().create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=3, jit=True
     )
-    engine = llvm.create_mcjit_compiler(tile_module(instructions, machine), machine)
+    engine = llvm.create_mcjit_compiler(tile_module(instructions, form, machine), machine)
     engine.finalize_object()
     return engine
 
 
-def tile_module(instructions: InstructionSet, machine: Any) -> Any:
+def tile_module(instructions: InstructionSet, form: Format, machine: Any) -> Any:
     source = ir.Module()
     source.triple = machine.triple
-    for rows in range(1, instructions.rows + 1):
-        _Tile(ir.Function(source, ir.FunctionType(ir.VoidType(), [I64] * 13), f"tile{rows}"), instructions, rows).emit()
+    for rows in instructions.heights(form):
+        _Tile(
+            ir.Function(source, ir.FunctionType(ir.VoidType(), [I64] * 14), f"tile{rows}"), instructions, form, rows
+        ).emit()
     module = llvm.parse_assembly(str(source))
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()  # variables become registers; the loops are already as they should be
@@ -100,54 +117,91 @@ def tile_module(instructions: InstructionSet, machine: Any) -> Any:
 
 
 class _Tile:
-    def __init__(self, function: Any, instructions: InstructionSet, rows: int) -> None:
+    def __init__(self, function: Any, instructions: InstructionSet, form: Format, rows: int) -> None:
         self.b = ir.IRBuilder(function.append_basic_block())
-        self.instructions, self.rows, self.lanes = instructions, rows, instructions.lanes
+        self.instructions, self.form, self.rows, self.lanes = instructions, form, rows, instructions.lanes
         self.vectors = instructions.columns // self.lanes
         self.x, self.x_stride, self.scales, self.scales_stride, *rest = function.args
-        strip, self.turn_stride, self.stream_stride, self.inputs, *rest = rest
-        self.out, self.out_stride, self.accumulate, prefetch, self.prefetch_step = rest
-        self.strip, self.prefetch = (cgutils.alloca_once_value(self.b, start) for start in (strip, prefetch))
+        strip, self.turn_stride, self.stream_stride, groups, self.inputs, *rest = rest
+        self.out, self.out_stride, add, prefetch, self.prefetch_step = rest
+        # What a group's products are added to: `out`, except that the first group may start from a row of zeros.
+        adding, zeros = self.b.icmp_signed("!=", add, I64(0)), ir.VectorType(F32, instructions.columns)(None)
+        zeros = self.b.ptrtoint(cgutils.global_constant(self.b, f"zeros{rows}", zeros), I64)
+        self.before = cgutils.alloca_once_value(self.b, self.b.select(adding, self.out, zeros))
+        self.before_stride = cgutils.alloca_once_value(self.b, self.b.select(adding, self.out_stride, I64(0)))
+        self.strip, self.groups, self.prefetch = (
+            cgutils.alloca_once_value(self.b, a) for a in (strip, groups, prefetch)
+        )
 
     def emit(self) -> None:
-        b = self.b
+        b, group = self.b, I64(self.form.group or GROUP)
         zero = ir.VectorType(I32, self.lanes * self.instructions.sums_per_word)(None)
-        with cgutils.for_range_slice(b, I64(0), self.inputs, I64(GROUP)) as (first, group):
+        with cgutils.for_range_slice(b, I64(0), self.inputs, group) as (first, _):
             sums = [[cgutils.alloca_once_value(b, zero) for _ in range(self.vectors)] for _ in range(self.rows)]
-            last = call_llvm(b, "llvm.smin.i64", I64, b.add(first, I64(GROUP)), self.inputs)
-            with cgutils.for_range_slice(b, b.shl(first, I64(1)), b.shl(last, I64(1)), I64(2 * UNROLL)) as (offset, _):
-                self._multiply(sums, offset)
-            with b.if_else(b.icmp_signed("!=", b.or_(first, self.accumulate), I64(0))) as (adding, starting):
-                with adding:
-                    self._scale_out(sums, group, add=True)
-                with starting:
-                    self._scale_out(sums, group, add=False)
+            last = call_llvm(b, "llvm.smin.i64", I64, b.add(first, group), self.inputs)
+            if self.form.group == self.form.inputs_per_turn:
+                self._multiply(sums, b.shl(first, I64(1)))
+            else:
+                turn_bytes = I64(2 * self.form.inputs_per_turn)
+                with cgutils.for_range_slice(b, b.shl(first, I64(1)), b.shl(last, I64(1)), turn_bytes) as (offset, _):
+                    self._multiply(sums, offset)
+            self._scale_out(sums, first)
+            b.store(self.out, self.before)
+            b.store(self.out_stride, self.before_stride)
         b.ret_void()
 
     def _multiply(self, sums: list[list[Any]], offset: Any) -> None:
-        b, pairs = self.b, ir.VectorType(I16, 2 * self.lanes)
+        b, pairs, fields = self.b, ir.VectorType(I16, 2 * self.lanes), 16 // self.form.bits
         strip, ahead = self._advance(self.strip, self.turn_stride), self._advance(self.prefetch, self.prefetch_step)
-        for pair in range(STREAMS):
-            stream = b.mul(self.stream_stride, I64(pair))
-            for line in range(0, 4 * self.instructions.columns, CACHE_LINE):
-                emit_prefetch(b, b.add(b.add(ahead, stream), I64(line)))
-            weights = [self._load(pairs, strip, stream, I64(4 * self.lanes * v)) for v in range(self.vectors)]
+        for pair in range(STREAMS * fields):
+            stream, field = b.mul(self.stream_stride, I64(pair // fields)), pair % fields
+            if field == 0:
+                self._fetch_words(b.add(ahead, stream))
+            words = [self._load(pairs, strip, stream, I64(4 * self.lanes * v)) for v in range(self.vectors)]
+            weights = [self._widen(word, field) for word in words]
             for row in range(self.rows):
                 word = self._load(I32, self.x, b.mul(self.x_stride, I64(row)), offset, I64(4 * pair))
                 x = b.bitcast(broadcast(b, word, self.lanes), pairs)
                 for cell, w in zip(sums[row], weights, strict=True):
                     b.store(self.instructions.multiply_add(b, b.load(cell), x, w), cell)
 
-    def _scale_out(self, sums: list[list[Any]], group: Any, add: bool) -> None:
+    def _fetch_words(self, address: Any) -> None:
+        for line in range(0, 4 * self.instructions.columns, CACHE_LINE):
+            emit_prefetch(self.b, self.b.add(address, I64(line)))
+
+    def _widen(self, halves: Any, field: int) -> Any:
+        bits, count = self.form.bits, halves.type.count
+        if field:
+            halves = self.b.lshr(halves, halves.type([bits * field] * count))
+        return self.b.and_(halves, halves.type([2**bits - 1] * count)) if bits * (field + 1) < 16 else halves
+
+    def _scale_out(self, sums: list[list[Any]], first: Any) -> None:
         b, floats = self.b, ir.VectorType(F32, self.lanes)
-        for row in range(self.rows):
-            scale = self._load(F32, self.scales, b.mul(self.scales_stride, I64(row)), b.shl(group, I64(2)))
-            scale = broadcast(b, scale, self.lanes)
-            for vector, cell in enumerate(sums[row]):
-                out = self._pointer(floats, self.out, b.mul(self.out_stride, I64(row)), I64(vector * self.lanes * 4))
-                value = b.sitofp(self._sum_by_word(b.load(cell)), floats)
-                before = b.load(out, align=4) if add else floats(None)
-                b.store(call_llvm(b, f"llvm.fma.v{self.lanes}f32", floats, value, scale, before), out, align=4)
+
+        def fma(*operands: Any) -> Any:
+            return call_llvm(b, f"llvm.fma.v{self.lanes}f32", floats, *operands)
+
+        if self.form.group:
+            at, halves = self._advance(self.groups, I64(4 * self.instructions.columns)), ir.VectorType(F16, self.lanes)
+            self._fetch_words(b.add(at, I64(16 * self.instructions.columns)))
+        for vector in range(self.vectors):
+            if self.form.group:
+                places = (I64(2 * (vector * self.lanes + part)) for part in (0, self.instructions.columns))
+                group_scale, group_zero = (b.fpext(self._load(halves, at, place), floats) for place in places)
+            for row in range(self.rows):
+                run = b.add(b.add(self.scales, b.mul(self.scales_stride, I64(row))), b.udiv(first, I64(RUN // 8)))
+                scale = broadcast(b, self._load(F32, run), self.lanes)
+                value = b.sitofp(self._sum_by_word(b.load(sums[row][vector])), floats)
+                if self.form.group:
+                    x_sum = reduce(
+                        b.fadd, (self._load(F32, run, I64(8 * i + 4)) for i in range(self.form.group // RUN))
+                    )
+                    value = fma(b.fneg(group_zero), broadcast(b, x_sum, self.lanes), b.fmul(value, scale))
+                    scale = group_scale
+                column = I64(vector * self.lanes * 4)
+                before = self._load(floats, b.load(self.before), b.mul(b.load(self.before_stride), I64(row)), column)
+                out = self._pointer(floats, self.out, b.mul(self.out_stride, I64(row)), column)
+                b.store(fma(value, scale, before), out, align=4)
 
     def _sum_by_word(self, sums: Any) -> Any:
         if self.instructions.sums_per_word == 1:

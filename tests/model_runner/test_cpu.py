@@ -34,7 +34,8 @@ def test_every_instruction_set_gives_the_same_bits(instructions, monkeypatch):
         ("avx2", "x86_64-linux-gnu", "znver3", "vpmaddwd"),
     ],
 )
-def test_tiles_for_other_processors_keep_their_sums_in_registers(name, triple, processor, instruction):
+@pytest.mark.parametrize("form", [tile.Format(16), tile.Format(4, group=32)], ids=str)
+def test_tiles_for_other_processors_keep_their_sums_in_registers(form, name, triple, processor, instruction):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
@@ -44,7 +45,7 @@ def test_tiles_for_other_processors_keep_their_sums_in_registers(name, triple, p
         pytest.skip("this build of LLVM has no x86 target")
     [instructions] = [candidate for candidate in tile.INSTRUCTION_SETS if candidate.name == name]
     machine.set_asm_verbosity(True)
-    assembly = machine.emit_assembly(tile.tile_module(instructions, machine))
+    assembly = machine.emit_assembly(tile.tile_module(instructions, form, machine))
     assert instruction in assembly
     assert not re.search(r"(32|64)-byte Spill", assembly)
 

@@ -57,9 +57,9 @@ def test_after_a_prefix_hit(backend):
 
 def test_after_preemption(backend):
     submits = [
-        Submit(i, [i + 1], 200, Sampling(temperature=1, seed=i, presence_penalty=1, logprobs=1)) for i in range(3)
+        Submit(i, [i + 1], 400, Sampling(temperature=1, seed=i, presence_penalty=1, logprobs=1)) for i in range(3)
     ]
-    cramped = Engine(harness.random_runner(MODEL, backend, kv_cache_tokens=256))
+    cramped = Engine(harness.random_runner(MODEL, backend, kv_cache_tokens=448))
     assert harness.generate(cramped, *submits) == harness.generate(
         Engine(harness.random_runner(MODEL, backend)), *submits
     )

@@ -1,0 +1,154 @@
+"""The KV cache's layout, and the kernel that fills it. A page's keys and values are strips, as weights are."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from model_runner.cpu.jit import Array, native
+from model_runner.cpu.linear import normalize
+from model_runner.cpu.products import SMALLEST_SCALE, Strips, put_column, put_input, round_to, safe_scale, shifted
+from model_runner.cpu.simd import LANES, LOG2_E, absolute, largest, load, maximum, splat
+from scheduler.plan import PAGE_TOKENS
+
+VALUE_LIMIT = 4095  # of int16 values, which leaves the rest of an int32 to the attention weights
+KEY, VALUE, OFFSET = 0, 1, 2  # rows of an entry's scales. Narrow formats have offsets too, OFFSET rows further on.
+
+
+class Cache(NamedTuple):
+    """One layer's part of the pool. Entry `page * page_stride + head` is one head of one page."""
+
+    keys: Strips  # of entry 0, with a column for each token
+    values: Strips  # of entry 0, with an input for each token
+    scales: Array  # [entry, KEY or VALUE, token]
+    entry_bytes: int
+    page_stride: int
+    page_table: Array  # [slot, index]
+    window: int
+    tiles: Array
+
+
+class Step(NamedTuple):
+    slots: Array  # by row
+    positions: Array
+    blocks: Array  # (first row, last row): neighbouring rows of one chunk, cut so that no two blocks share a word
+    tasks: Array  # (first row, last row, first split, last split, which of each row's partial results)
+    partials_per_row: Array  # one number
+
+
+class Heads(NamedTuple):
+    kv: int
+    per_kv: int  # query heads that share a KV head
+    size: int
+    score_scale: float
+    epsilon: float
+    spread: int  # the size of the Hadamard transform that evens out a head for a narrow format; otherwise 1
+    coverage: float  # the share of a head's range that a narrow format's codes span
+
+
+class Queries(NamedTuple):
+    """[KV head, row * per_kv + member]"""
+
+    values: Array
+    scales: Array  # the scale, and the sum of the values; both give scores in units of log 2
+
+
+@native
+def entry_of(cache: Cache, strips: Strips, page: int, kv: int) -> Strips:
+    return shifted(strips, (page * cache.page_stride + kv) * cache.entry_bytes, 0)
+
+
+@native
+def rotate_and_store(
+    item: int,
+    thread: int,
+    qkv: Array,
+    heads: Heads,
+    gains: Array,
+    rotations: Array,
+    step: Step,
+    cache: Cache,
+    scratch: tuple[Array, Array],
+    queries: Queries,
+) -> None:
+    block, kv = divmod(item, heads.kv)
+    head, codes = scratch[0][thread], scratch[1][thread]
+    for row in range(step.blocks[block, 0], step.blocks[block, 1]):
+        position = step.positions[row]
+        page, place = cache.page_table[step.slots[row], position // PAGE_TOKENS], position % PAGE_TOKENS
+        for member in range(heads.per_kv + 2):
+            part = member - heads.per_kv  # below zero a query, then KEY and VALUE
+            index = kv * heads.per_kv + member if part < 0 else heads.kv * member + kv
+            source = qkv[row, index * heads.size :]
+            for i in range(heads.size):
+                head[i] = source[i]
+            if part != VALUE and len(gains):
+                normalize(head, gains[int(part == KEY)], heads.size, heads.epsilon, head)
+            if part != VALUE and len(rotations):
+                _rotate(head, rotations[position, 0], rotations[position, 1])
+            hadamard(head[: heads.size], heads.spread)
+            if part < 0:
+                _keep_query(head, heads, queries, kv, row * heads.per_kv + member)
+                continue
+            scales = cache.scales[page * cache.page_stride + kv]
+            if cache.keys.bits == 16:
+                scales[part, place] = scale = safe_scale(head) if part == KEY else _value_scale(head)
+                round_to(codes, head, scale)
+            else:
+                narrowed = _narrow(head[: heads.size], cache.keys.bits, heads.coverage, codes)
+                scales[part, place], scales[part + OFFSET, place] = narrowed
+            if part == KEY:
+                put_column(entry_of(cache, cache.keys, page, kv), place, codes)
+            else:
+                put_input(entry_of(cache, cache.values, page, kv), place, codes)
+
+
+@native
+def _rotate(head: Array, cos: Array, sin: Array) -> None:
+    second = head[len(cos) :]
+    for i in range(len(cos)):
+        head[i], second[i] = head[i] * cos[i] - second[i] * sin[i], second[i] * cos[i] + head[i] * sin[i]
+
+
+@native
+def hadamard(head: Array, size: int) -> None:
+    """Transform each run of `size` values. Doing so twice gives them back."""
+    half, factor = 1, np.float32(math.sqrt(0.5))
+    while half < size:
+        for pair in range(len(head) // 2):
+            i = pair + (pair & -half)
+            head[i], head[i + half] = (head[i] + head[i + half]) * factor, (head[i] - head[i + half]) * factor
+        half *= 2
+
+
+@native
+def _keep_query(head: Array, heads: Heads, queries: Queries, kv: int, index: int) -> None:
+    scale, rounded = safe_scale(head), queries.values[kv, index]
+    round_to(rounded, head, scale)
+    total = 0
+    for i in range(len(rounded)):
+        total += rounded[i]
+    queries.scales[kv, index, 0] = scale * heads.score_scale * LOG2_E
+    queries.scales[kv, index, 1] = queries.scales[kv, index, 0] * total
+
+
+@native
+def _value_scale(head: Array) -> np.float32:
+    peak = splat(0)
+    for i in range(0, len(head), LANES):
+        peak = maximum(peak, absolute(load(head, i)))
+    return np.float32(max(largest(peak) / VALUE_LIMIT, SMALLEST_SCALE))
+
+
+@native
+def _narrow(head: Array, bits: int, coverage: float, codes: Array) -> tuple[np.float32, np.float32]:
+    """head is about scale * codes + offset. Returns those two."""
+    low = high = head[0]
+    for i in range(len(head)):
+        low, high = min(low, head[i]), max(high, head[i])
+    top = np.float32((1 << bits) - 1)
+    scale = np.float32(max((high - low) * coverage / top, SMALLEST_SCALE))
+    offset = np.float32((high + low - top * scale) / 2)
+    for i in range(len(head)):
+        codes[i] = np.rint(min(top, max(np.float32(0), (head[i] - offset) / scale)))
+    return scale, offset
