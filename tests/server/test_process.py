@@ -39,8 +39,8 @@ def has_ended(process):
 def failure(*flags, **options):
     with running_server(*flags, wait=False, **options) as server:
         assert server.process.wait(PATIENCE_SECONDS) == 1
-        [line] = server.log.splitlines()
-        return line
+        assert server.log.count("\n") == 1, server.log
+        return server.log
 
 
 @pytest.fixture
