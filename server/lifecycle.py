@@ -86,8 +86,12 @@ async def _serve(settings: Settings, listener: socket.socket, engine: EngineClie
 
 
 async def _load(settings: Settings, engine: EngineClient) -> ServedModel:
-    folder = await asyncio.to_thread(find_model, settings.model, settings.revision, settings.load_format != "dummy")
-    engine.send(settings.for_runner(str(folder)))
+    with_weights = settings.load_format != "dummy"
+    folder = await asyncio.to_thread(find_model, settings.model, settings.revision, with_weights)
+    draft_folder = None
+    if settings.draft_model:
+        draft_folder = str(await asyncio.to_thread(find_model, settings.draft_model, None, with_weights))
+    engine.send(settings.for_runner(str(folder), draft_folder))
     prompter, info = await asyncio.gather(
         asyncio.to_thread(_load_prompter, folder, settings.chat_template), engine.loaded()
     )

@@ -25,6 +25,7 @@ class Settings(BaseSettings):
     served_model_name: str | None = Field(None, description="the model's name in the API, if not MODEL")
     revision: str | None = Field(None, description="the branch, tag or commit to download")
     chat_template: FilePath | None = Field(None, description="a Jinja file to use in place of the model's template")
+    draft_model: str | None = Field(None, description="a smaller model with the same tokenizer, to draft tokens")
 
     # Each of these goes to the field of the same name in RunnerSettings.
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes the fastest present")
@@ -36,6 +37,9 @@ class Settings(BaseSettings):
     kv_cache_tokens: PositiveInt | None = Field(None, description="the size of the KV pool, if not what fits")
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="the share of the GPU's memory to use")
     threads: PositiveInt | None = Field(None, description="threads for CPU kernels, if not one for each core allowed")
+    quantization: Literal["int8", "int4", "fp8"] | None = Field(None, description="quantise the weights as they load")
+    kv_cache_dtype: Literal["auto", "int8", "int4"] = Field("auto", description="auto keeps 16 bits")
+    speculation: Literal["auto", "off", "ngram", "self"] = Field("auto", description="where drafted tokens come from")
 
     @field_validator("port", mode="before")
     @classmethod
@@ -43,5 +47,6 @@ class Settings(BaseSettings):
         """Kubernetes sets TOKENMILL_PORT to an address in every pod beside a service named tokenmill."""
         return cls.model_fields["port"].default if str(port).startswith("tcp://") else port
 
-    def for_runner(self, folder: str) -> RunnerSettings:
-        return RunnerSettings(folder=folder, **self.model_dump(include=set(RunnerSettings.__struct_fields__)))
+    def for_runner(self, folder: str, draft_folder: str | None) -> RunnerSettings:
+        flags = self.model_dump(include=set(RunnerSettings.__struct_fields__))
+        return RunnerSettings(folder=folder, draft_folder=draft_folder, **flags)

@@ -54,8 +54,8 @@ def test_flags_and_variables(monkeypatch):
     monkeypatch.setenv("TOKENMILL_THREADS", "3")
     settings = parse_arguments(["serve", "a/b", "--threads", "5", "--load-format=dummy"])
     assert (settings.model, settings.host, settings.port) == ("a/b", "127.0.0.1", 8000)
-    assert settings.for_runner("f") == RunnerSettings("f", max_model_len=100, threads=5, load_format="dummy")
-    assert set(RunnerSettings.__struct_fields__) - set(Settings.model_fields) == {"folder"}
+    assert settings.for_runner("f", None) == RunnerSettings("f", max_model_len=100, threads=5, load_format="dummy")
+    assert set(RunnerSettings.__struct_fields__) - set(Settings.model_fields) == {"folder", "draft_folder"}
 
 
 def test_the_address_that_kubernetes_puts_in_the_port_variable_is_ignored(monkeypatch):
@@ -73,6 +73,7 @@ def test_a_bad_flag_a_taken_port_or_a_wrong_folder_gives_one_line(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in failure("--port", taken.getsockname()[1])
     assert "has no config.json" in failure(model=tmp_path)
+    assert f"{tmp_path} has no config.json" in failure("--draft-model", tmp_path)
 
 
 def test_alive_but_not_ready_while_loading(sentencepiece_folder, tmp_path):
