@@ -1,17 +1,12 @@
-"""A model's shapes and arithmetic, read from its transformers config."""
+"""A model's shapes and arithmetic."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-from model_runner.settings import StartupError
 
 Activation = Literal["silu", "gelu_tanh"]
-ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
 @dataclass(frozen=True)
@@ -50,6 +45,19 @@ class Mixture:
 
 
 @dataclass(frozen=True)
+class Layout:
+    """Which tensors a checkpoint has, where they differ from Llama's."""
+
+    biases: tuple[str, ...] = ()  # of the projections q, k, v, o, gate, up and down
+    fused: bool = False  # qkv_proj and gate_up_proj stand for their parts
+    head_norms: bool = False  # on each query and key head
+    sandwich_norms: bool = False  # after attention and after the MLP, as well as before them
+    gain_offset: float = 0.0  # added to each norm's stored weight
+    renames: tuple[tuple[str, str], ...] = ()  # patterns in stored names, and what replaces them
+    unused: tuple[str, ...] = ()  # patterns in the names of tensors that text does not need
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocabulary: int
     hidden: int
@@ -65,6 +73,7 @@ class Architecture:
     embedding_scale: float = 1.0
     tied_embeddings: bool = False
     mixture: Mixture | None = None
+    layout: Layout = Layout()
 
     @property
     def parameters(self) -> int:
@@ -96,42 +105,3 @@ def group_layers(layers: list[tuple[Rotary | None, int | None]]) -> tuple[Attent
         batch, depth = divmod(windows[:index].count(window), size)
         grouped.append(Attention(rotary, window, groups.setdefault((window, batch), len(groups)), depth))
     return tuple(grouped)
-
-
-def read_architecture(folder: str) -> Architecture:
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # transformers raises many kinds for a config that it cannot read
-        raise StartupError(f"cannot read the model's config.json: {str(error).splitlines()[0]}") from error
-    if config.model_type != "llama":
-        raise StartupError(f"models of type {config.model_type!r} are not supported; only 'llama' is")
-    if getattr(config, "quantization_config", None):
-        raise StartupError("quantised checkpoints are not supported; use the model's 16-bit checkpoint")
-    if config.hidden_act not in ACTIVATIONS:
-        raise StartupError(f"the activation {config.hidden_act!r} is not supported")
-    return Architecture(
-        vocabulary=config.vocab_size,
-        hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=config.head_dim,
-        context=config.max_position_embeddings,
-        layers=group_layers([(read_rotary(config), None)] * config.num_hidden_layers),
-        norm_epsilon=config.rms_norm_eps,
-        attention_scale=config.head_dim**-0.5,
-        activation=ACTIVATIONS[config.hidden_act],
-        tied_embeddings=config.tie_word_embeddings,
-    )
-
-
-def read_rotary(config: Any) -> Rotary:
-    kind = config.rope_parameters["rope_type"]
-    if kind == "default":
-        exponents = torch.arange(0, config.head_dim, 2).float() / config.head_dim
-        frequencies, magnitude = 1 / config.rope_parameters["rope_theta"] ** exponents, 1.0
-    elif kind in ("linear", "llama3", "yarn"):
-        frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config)
-    else:
-        raise StartupError(f"rotary scaling of type {kind!r} is not supported")
-    return Rotary(tuple(frequencies.tolist()), magnitude)

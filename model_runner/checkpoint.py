@@ -1,7 +1,9 @@
 """Where weights come from. Tensors are read one at a time, so that memory peaks near one packed copy."""
 
 import json
+import re
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,40 +11,55 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from model_runner.architecture import Layout
 from model_runner.settings import StartupError
+
+DERIVED = r"rotary_emb\.inv_freq$"  # older checkpoints store what the config already says
 
 
 class Checkpoint(Protocol):
-    def __contains__(self, name: str) -> bool: ...
+    def __contains__(self, name: str) -> bool:
+        """Whether there is a tensor that only some checkpoints of the model have."""
 
     def read(self, name: str, *shape: int) -> Tensor:
         """The tensor on the back end's device, in the type that it was stored in."""
 
+    def check_all_read(self) -> None:
+        """A tensor left over means that the checkpoint is of another model than the one computed."""
+
 
 class SafetensorsCheckpoint:
-    def __init__(self, folder: str, device: torch.device) -> None:
+    def __init__(self, folder: str, device: torch.device, layout: Layout) -> None:
         self._device = device
-        self._files: dict[str, Any] = {}
-        for path in _weight_files(Path(folder)):
-            try:
-                # Read rather than mapped: mapped pages would stay resident beside the packed copy.
-                file = safe_open(path, framework="pt", backend="pread")
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"the weights file {path.name} is missing, cut short or damaged: {error}") from error
-            self._files.update(dict.fromkeys(file.keys(), file))
+        self._places: dict[str, tuple[Any, str]] = {}  # a file, and the name there
+        self._unread: set[str] = set()
+        for file in open_weights(folder):
+            for stored in file.keys():  # noqa: SIM118 (a file is no mapping)
+                name = stored
+                for pattern, replacement in layout.renames:
+                    name = re.sub(pattern, replacement, name)
+                self._places[name] = file, stored
+                if not any(re.search(pattern, stored) for pattern in (DERIVED, *layout.unused)):
+                    self._unread.add(stored)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._places
 
     def read(self, name: str, *shape: int) -> Tensor:
         if name not in self:
             raise StartupError(f"the checkpoint has no tensor {name}")
-        tensor: Tensor = self._files[name].get_tensor(name)
+        file, name = self._places[name]
+        self._unread.discard(name)
+        tensor: Tensor = file.get_tensor(name)
         if tensor.shape != shape:
             raise StartupError(f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}")
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise StartupError(f"{name} is stored as {tensor.dtype}; only bfloat16, float16 and float32 are supported")
         return tensor.to(self._device)
+
+    def check_all_read(self) -> None:
+        if self._unread:
+            raise StartupError(f"config.json has no use for the checkpoint's {some_of(self._unread)}")
 
 
 class RandomCheckpoint:
@@ -52,12 +69,32 @@ class RandomCheckpoint:
         self._device = device
 
     def __contains__(self, name: str) -> bool:
-        return not name.endswith(".bias")
+        return False
 
     def read(self, name: str, *shape: int) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         mean, spread = (1.0, 0.1) if len(shape) == 1 else (0.0, shape[-1] ** -0.5)
         return torch.empty(shape, device=self._device).normal_(mean, spread, generator=generator).bfloat16()
+
+    def check_all_read(self) -> None:
+        pass
+
+
+def open_weights(folder: str) -> list[Any]:
+    files = []
+    for path in _weight_files(Path(folder)):
+        if not path.exists():
+            raise StartupError(f"the weights file {path.name} is missing")
+        try:
+            # Read rather than mapped: mapped pages would stay resident beside the packed copy.
+            files.append(safe_open(path, framework="pt", backend="pread"))
+        except (OSError, SafetensorError) as error:
+            raise StartupError(f"the weights file {path.name} is cut short or damaged: {error}") from error
+    return files
+
+
+def some_of(names: Collection[str]) -> str:
+    return f"tensor {min(names)}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -65,7 +102,12 @@ def _weight_files(folder: Path) -> list[Path]:
     if single.exists():
         return [single]
     if not index.exists():
-        raise StartupError(f"{folder} has no model.safetensors; pickled and GGUF checkpoints are not supported")
+        suffixes = {path.suffix for path in folder.iterdir()}
+        if ".safetensors" not in suffixes and ".gguf" in suffixes:
+            raise StartupError("GGUF checkpoints are not supported; use the model's safetensors checkpoint")
+        if ".safetensors" not in suffixes and suffixes & {".bin", ".pt", ".pth"}:
+            raise StartupError("the weights are only pickled, and a pickle can run code; convert them to safetensors")
+        raise StartupError(f"{folder} has no {single.name} or {index.name}")
     try:
         return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
     except (ValueError, KeyError) as error:

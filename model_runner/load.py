@@ -10,28 +10,37 @@ import torch
 from msgspec.structs import replace
 
 from model_runner import host
-from model_runner.architecture import Architecture, read_architecture
+from model_runner.architecture import Architecture
 from model_runner.backend import Backend
 from model_runner.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
+from model_runner.config import read_config
 from model_runner.decoder import load_decoder
+from model_runner.families import NotTuned, read_architecture
 from model_runner.runner import ModelRunner
 from model_runner.settings import RunnerInfo, RunnerSettings, StartupError
 from scheduler.plan import PAGE_TOKENS, Capacity
 
 
 def load_runner(settings: RunnerSettings, progress: Callable[[str], None] = lambda _: None) -> ModelRunner:
-    return build_runner(read_architecture(settings.folder), settings, progress)
+    try:
+        model = read_architecture(settings.folder, settings.max_model_len)
+    except NotTuned as reason:
+        from model_runner.fallback.runner import load_fallback  # imports transformers' modelling code, which is slow
+
+        config, context = read_config(settings.folder, settings.max_model_len)
+        _check_length(settings, context)
+        return load_fallback(config, context, str(reason), _choose_device(settings), _fingerprint, progress)
+    return build_runner(model, settings, progress)
 
 
 def build_runner(model: Architecture, settings: RunnerSettings, progress: Callable[[str], None]) -> ModelRunner:
-    if (settings.max_model_len or 0) > model.context:
-        raise StartupError(f"--max-model-len is {settings.max_model_len}, but the model's limit is {model.context}")
+    _check_length(settings, model.context)
     settings = _choose_device(settings)
     backend = _make_backend(model, settings, progress)
     checkpoint: Checkpoint = (
         RandomCheckpoint(backend.device)
         if settings.load_format == "dummy"
-        else SafetensorsCheckpoint(settings.folder, backend.device)
+        else SafetensorsCheckpoint(settings.folder, backend.device, model.layout)
     )
     if backend.device.type == "cpu":
         host.require_memory(2 * model.parameters, "the weights")
@@ -44,9 +53,14 @@ def build_runner(model: Architecture, settings: RunnerSettings, progress: Callab
         context=capacity.context,
         model_context=model.context,
         kv_tokens=capacity.pages // len(capacity.windows) * PAGE_TOKENS,
-        fingerprint=_fingerprint(model, settings, backend),
+        fingerprint=_fingerprint(model, settings.backend, backend.arithmetic),
     )
     return ModelRunner(backend, decoder.forward, capacity, info)
+
+
+def _check_length(settings: RunnerSettings, limit: int) -> None:
+    if (settings.max_model_len or 0) > limit:
+        raise StartupError(f"--max-model-len is {settings.max_model_len}, but the model's limit is {limit}")
 
 
 def _choose_device(settings: RunnerSettings) -> RunnerSettings:
@@ -59,6 +73,11 @@ def _choose_device(settings: RunnerSettings) -> RunnerSettings:
         raise StartupError("--backend cpu cannot run on --device cuda")
     if backend == "auto":
         backend = "triton" if device == "cuda" else "cpu"
+    if (device, backend) == ("cuda", "triton") and (torch.version.hip or torch.cuda.get_device_capability() < (8, 0)):
+        raise StartupError(
+            f"the GPU kernels need an NVIDIA card of the Ampere generation or later, not {torch.cuda.get_device_name()}; "
+            "use --device cpu, or the slow --backend torch"
+        )
     return replace(settings, device=device, backend=backend, threads=settings.threads or host.allowed_cores())
 
 
@@ -102,8 +121,8 @@ def _fit_capacity(
     return replace(capacity, pages=groups * -(-tokens // PAGE_TOKENS), context=min(capacity.context, tokens))
 
 
-def _fingerprint(model: Architecture, settings: RunnerSettings, backend: Backend[Any, Any]) -> str:
-    digest = hashlib.sha256(repr((model, settings.backend, backend.arithmetic, version("torch"))).encode())
+def _fingerprint(*causes: object) -> str:
+    digest = hashlib.sha256(repr((*causes, version("torch"))).encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:12]

@@ -3,11 +3,11 @@
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Protocol
 
 import numpy as np
+import torch
 
-from model_runner.backend import Backend
 from model_runner.batch import Batch
 from model_runner.draws import Draws, Samples, SlotSampling
 from model_runner.settings import RunnerInfo
@@ -16,10 +16,22 @@ from scheduler.messages import Logprob
 from scheduler.plan import Capacity, StepPlan, StepResult
 
 
+class Steps(Protocol):
+    """The part of a `Backend` that runs steps, which the slow path has too."""
+
+    device: torch.device
+
+    def allocate(self, capacity: Capacity, tables: SlotTables) -> None: ...
+
+    def compile(self, forward: Callable[[], None]) -> Callable[[Batch], None]: ...
+
+    def copy_pages(self, copies: list[tuple[int, int]]) -> None: ...
+
+    def sample(self, draws: Draws) -> Callable[[], Samples]: ...
+
+
 class ModelRunner:
-    def __init__(
-        self, backend: Backend[Any, Any], forward: Callable[[], None], capacity: Capacity, info: RunnerInfo
-    ) -> None:
+    def __init__(self, backend: Steps, forward: Callable[[], None], capacity: Capacity, info: RunnerInfo) -> None:
         self.capacity, self.info = capacity, info
         self._backend = backend
         self._tables = SlotTables(capacity, backend.device)
@@ -49,6 +61,9 @@ class ModelRunner:
         # A plan that queued behind another began when that one ended.
         began, self._last_ended = max(launched, self._last_ended), time.perf_counter()
         return StepResult(samples.tokens.tolist(), _logprobs(draws, samples), self._last_ended - began)
+
+    def release(self, slot: int) -> None:
+        """A slot of the tuned path holds no memory of its own."""
 
 
 def _logprobs(draws: Draws, samples: Samples) -> dict[int, Logprob]:

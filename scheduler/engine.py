@@ -23,7 +23,9 @@ class Engine:
         self._needing_no_step: dict[int, Output] = {}
         self._drafted = self._accepted = 0
         self._speculator: Speculator | None = None
-        if speculation and (speculation.ngram or speculation.self_runner or speculation.draft_runner):
+        if self._capacity.own_cache_chunk:
+            self._planner.on_release = lambda sequence: runner.release(sequence.slot)
+        elif speculation and (speculation.ngram or speculation.self_runner or speculation.draft_runner):
             self._speculator = Speculator(speculation, self._capacity, self._planner.pages)
             self._planner.on_release = self._speculator.forget
 

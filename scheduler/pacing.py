@@ -29,6 +29,8 @@ class Pacer:
         oldest = next(iter(counts))
         rows = self._capacity.step_tokens - streams
         outputs = self._capacity.step_outputs - streams
+        if size := self._capacity.own_cache_chunk:
+            return _whole_chunks(counts, size, rows, outputs)
         seconds = inf
         if streams and self._row_seconds:
             usual = self._usual_seconds(streams)
@@ -82,6 +84,17 @@ class Pacer:
             return self._capacity.step_tokens
         first, seconds = self._row_seconds + self._position_seconds * start, max(seconds, 0)
         return round(2 * seconds / (first + sqrt(first**2 + 2 * self._position_seconds * seconds)))
+
+
+def _whole_chunks(counts: dict[Sequence, int], size: int, rows: int, outputs: int) -> dict[Sequence, int]:
+    """One chunk for the oldest reader, and one for each of the shortest while there is room."""
+    oldest, *others = counts
+    for reader in [oldest, *sorted(others, key=_rows_until_useful)]:
+        count = min(reader.unread, size)
+        needed = max(count - max(reader.first_output - reader.planned, 0), 0)
+        if count <= rows and needed <= outputs:
+            counts[reader], rows, outputs = count, rows - count, outputs - needed
+    return counts
 
 
 def _rows_until_useful(reader: Sequence) -> int:

@@ -36,6 +36,7 @@ class PageTables:
         self._promised = 0  # pages that running sequences will soon ask for
         self._windows = capacity.windows
         self._step_tokens = capacity.step_tokens
+        self._shared = not capacity.own_cache_chunk
 
     @property
     def unpromised(self) -> int:
@@ -110,7 +111,7 @@ class PageTables:
         self._publish(sequence, min(sequence.planned, len(sequence.tokens)))
 
     def _publish(self, sequence: Sequence, limit: int) -> None:
-        for index in range(sequence.published, pages_for(limit - MIN_SHARED_TOKENS + 1)):
+        for index in range(sequence.published, pages_for(limit - MIN_SHARED_TOKENS + 1) if self._shared else 0):
             parent, tokens = sequence.hash_before(index), sequence.page_bytes(index, limit)
             for group, table in enumerate(sequence.tables):
                 self.pool.publish((group, parent), tokens, table[index])
@@ -142,7 +143,8 @@ class PageTables:
 
     def _pages_ahead(self, sequence: Sequence, have: int) -> int:
         """The most pages that a sequence adds to those it holds while it reads its tokens and grows a little."""
-        ahead = max(pages_for(min(len(sequence.tokens) + GROWTH_TOKENS, sequence.end)) - have, 0)
+        stop = min(len(sequence.tokens) + GROWTH_TOKENS, sequence.end) if self._shared else sequence.end
+        ahead = max(pages_for(stop) - have, 0)
         return sum(
             ahead if window is None else min(ahead, pages_for(window + self._step_tokens) + 1)
             for window in self._windows

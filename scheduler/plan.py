@@ -26,6 +26,10 @@ class Capacity(Struct, frozen=True):
     plans_in_flight: int = 1
     # Below about this many rows a step's time hardly grows with its rows, so smaller chunks gain nothing.
     efficient_rows: int = 1
+    # Set by a runner that keeps a cache of its own for each sequence, and whose bits depend on where a prompt is cut.
+    # Prompts are then cut every this many tokens, a sequence starts only when all its pages can be promised, and there
+    # are no prefix hits, drafts or preemption. A plan must have room for one such chunk beside a row for each slot.
+    own_cache_chunk: int | None = None
 
 
 class Admission(Struct, frozen=True):
@@ -104,3 +108,6 @@ class Runner(Protocol):
 
     def result(self) -> StepResult:
         """Wait for the oldest plan in flight."""
+
+    def release(self, slot: int) -> None:
+        """The slot's sequence has ended. Only a runner with `own_cache_chunk` is told."""

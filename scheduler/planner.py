@@ -152,7 +152,7 @@ class Planner:
     def _follow(self, sequence: Sequence, cached: int) -> bool:
         """Set a sequence aside if a reader is about to compute the tokens that it needs next."""
         stop, index = cached + MIN_SHARED_TOKENS, cached // PAGE_TOKENS
-        if stop > sequence.first_output:
+        if stop > sequence.first_output or self._capacity.own_cache_chunk:
             return False
         wanted = sequence.tokens[cached:stop]
         for leader in self.readers:

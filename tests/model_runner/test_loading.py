@@ -31,8 +31,6 @@ def first_shard(folder):
         (lambda folder: (folder / "config.json").write_text("{"), "config.json"),
         (edit_config(intermediate_size=64), "config.json implies"),
         (edit_config(num_hidden_layers=3), "no tensor model.layers.2"),
-        (edit_config(hidden_act="relu"), "activation 'relu'"),
-        (edit_config(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "'dynamic'"),
     ],
 )
 def test_a_model_that_cannot_load(tmp_path, damage, message):

@@ -1,0 +1,165 @@
+"""The Runner of the slow path. Its pages hold nothing: they only count the memory that caches may grow to."""
+
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model_runner import host
+from model_runner.batch import Batch
+from model_runner.draws import Draws, Samples
+from model_runner.fallback.model import Cache, TransformersModel
+from model_runner.reference.sampler import sample
+from model_runner.runner import ModelRunner
+from model_runner.settings import RunnerInfo, RunnerSettings, StartupError
+from model_runner.slots import SlotTables
+from scheduler.plan import PAGE_TOKENS, Capacity
+
+SLOTS = 16  # sequences take turns, so more of them add no speed
+CHUNK_TOKENS = {"cpu": 64, "cuda": 256}
+# A request with no token limit reserves a whole context, so a long default context leaves room for this many.
+WHOLE_CONTEXTS = 4
+LONG_CONTEXT = 4096
+
+
+class SequenceSteps:
+    """Computes a batch one chunk at a time, each against its own sequence's cache."""
+
+    def __init__(self, model: TransformersModel, sampler: str) -> None:
+        self.device, self._model, self._sampler = model.device, model, sampler
+        self.caches: dict[int, Cache] = {}  # by slot
+
+    def allocate(self, capacity: Capacity, tables: SlotTables) -> None:
+        self._tokens = tables.tokens
+        self._logits, self._sample = _sampler(
+            self._sampler, capacity.step_outputs, self._model.vocabulary, self._tokens
+        )
+
+    def compile(self, forward: Callable[[], None]) -> Callable[[Batch], None]:
+        def run(batch: Batch) -> None:
+            self._batch = batch
+            forward()
+
+        return run
+
+    def forward(self) -> None:
+        batch, vocabulary = self._batch, self._model.vocabulary
+        for first, count in zip(batch.first_rows.tolist(), batch.counts.tolist(), strict=True):
+            slot, start = int(batch.slots[first]), int(batch.positions[first])
+            low, high = np.searchsorted(batch.output_rows, [first, first + count]).tolist()
+            cache = self.caches.setdefault(slot, Cache())
+            assert cache.tokens == start, "a cache can only be added to"
+            logits = self._model.logits(self._tokens[slot, start : start + count], cache, high - low)
+            self._logits[low:high, :vocabulary] = logits[:, :vocabulary]
+
+    def sample(self, draws: Draws) -> Callable[[], Samples]:
+        return self._sample(draws)
+
+    def copy_pages(self, copies: list[tuple[int, int]]) -> None:
+        raise AssertionError("sequences with caches of their own share no pages")
+
+
+class FallbackRunner(ModelRunner):
+    def __init__(self, steps: SequenceSteps, capacity: Capacity, info: RunnerInfo) -> None:
+        super().__init__(steps, steps.forward, capacity, info)
+        self.caches = steps.caches
+
+    def release(self, slot: int) -> None:
+        self.caches.pop(slot, None)
+
+
+def load_fallback(
+    config: Any,
+    model_context: int,
+    reason: str,
+    settings: RunnerSettings,
+    fingerprint: Callable[..., str],
+    progress: Callable[[str], None],
+) -> FallbackRunner:
+    tuned_only = {
+        "--quantization": settings.quantization,
+        "--kv-cache-dtype": settings.kv_cache_dtype != "auto",
+        "--speculation": settings.speculation not in ("auto", "off"),
+        "--draft-model": settings.draft_folder,
+    }
+    if flags := [flag for flag, given in tuned_only.items() if given]:
+        raise StartupError(f"{flags[0]} does not work on the slow path, which this model needs: {reason}")
+    progress(f"Taking the slow path, with no batching, prefix cache or speculation: {reason}")
+    on_gpu = settings.device == "cuda"
+    if on_gpu:
+        torch.use_deterministic_algorithms(True, warn_only=True)  # or experts' outputs are added up by atomics
+    model = TransformersModel(config, settings, progress)
+    capacity = _fit_capacity(model, model_context, settings)
+    processor = torch.cuda.get_device_name() if on_gpu else torch.backends.cpu.get_cpu_capability().lower()
+    rotary = getattr(config.get_text_config(), "rope_parameters", None)
+    info = RunnerInfo(
+        device=processor if on_gpu else f"cpu ({settings.threads} threads, {processor})",
+        backend="transformers (the slow path)",
+        vocabulary=model.vocabulary,
+        context=capacity.context,
+        model_context=model_context,
+        kv_tokens=capacity.pages * PAGE_TOKENS,
+        fingerprint=fingerprint(
+            config.model_type, settings.backend, rotary, model.dtype, processor, version("transformers")
+        ),
+    )
+    return FallbackRunner(SequenceSteps(model, settings.backend), capacity, info)
+
+
+def _fit_capacity(model: TransformersModel, model_context: int, settings: RunnerSettings) -> Capacity:
+    asked, chunk = settings.kv_cache_tokens, CHUNK_TOKENS[settings.device]
+    if settings.device == "cuda":
+        free, total = torch.cuda.mem_get_info()
+        # The rest is for logits, activations, and the copy that a cache makes of itself to grow.
+        room = int(0.7 * (free - (0 if asked else total * (1 - settings.gpu_memory_utilization))))
+    else:
+        room = host.pool_bytes(asked is not None)
+    slots = settings.max_num_seqs or max(1, min(SLOTS, room // 2 // max(model.sequence_bytes, 1)))
+    fitting = max(room - slots * model.sequence_bytes, 0) // max(model.token_bytes, 1) // PAGE_TOKENS * PAGE_TOKENS
+    context = settings.max_model_len or model_context
+    tokens = asked or min(fitting, slots * (context + -context % PAGE_TOKENS))
+    if fitting < max(tokens, PAGE_TOKENS):
+        raise StartupError(f"too little memory: after the weights, there is room for only {fitting} tokens of KV cache")
+    if tokens < (settings.max_model_len or 0):
+        raise StartupError(f"--max-model-len is {settings.max_model_len}, but the KV cache holds only {tokens} tokens")
+    if not settings.max_model_len:
+        context = min(context, tokens, max(tokens // min(slots, WHOLE_CONTEXTS), LONG_CONTEXT))
+    step_tokens = settings.max_num_batched_tokens or slots + 2 * chunk
+    if step_tokens < slots + chunk:
+        raise StartupError(f"on the slow path, --max-num-batched-tokens must be at least {slots + chunk}")
+    return Capacity(-(-tokens // PAGE_TOKENS), slots, context, step_tokens, slots + chunk, own_cache_chunk=chunk)
+
+
+def _sampler(
+    backend: str, rows: int, vocabulary: int, tokens: Tensor
+) -> tuple[Tensor, Callable[[Draws], Callable[[], Samples]]]:
+    """A back end's sampler, and where it expects the logits."""
+    if backend == "triton":
+        from model_runner.gpu.card import find_card
+        from model_runner.gpu.sampler import Sampler
+
+        sampler = Sampler(find_card(tokens.device), vocabulary, rows, tokens)
+        sampler.idle_launch()()
+        return sampler.logits, sampler.sample
+    if backend == "cpu":
+        from model_runner.cpu.memory import padded, zeros
+        from model_runner.cpu.sampler import CpuSampler
+        from model_runner.cpu.simd import LANES
+
+        logits = torch.from_numpy(zeros(rows, padded(vocabulary, LANES)))
+        # More threads would spin on the cores that the model needs next.
+        choose = CpuSampler(logits.numpy(), vocabulary, tokens.numpy(), threads=1).sample
+    else:
+        logits = torch.empty(rows, vocabulary, device=tokens.device)
+
+        def choose(draws: Draws) -> Samples:
+            return sample(logits.unbind(), draws, tokens)
+
+    def start(draws: Draws) -> Callable[[], Samples]:
+        samples = choose(draws)
+        return lambda: samples
+
+    return logits, start
