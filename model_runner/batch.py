@@ -30,5 +30,6 @@ class Batch:
 
 def runs(starts: Ints, lengths: Ints) -> Ints:
     """range(start, start + length) for each pair, joined."""
-    shifts = (starts + lengths - lengths.cumsum(dtype=np.int32)).repeat(lengths)
-    return shifts + np.arange(len(shifts), dtype=np.int32)
+    shifts: Ints = (starts + lengths - lengths.cumsum(dtype=np.int32)).repeat(lengths)
+    shifts += np.arange(len(shifts), dtype=np.int32)
+    return shifts

@@ -1,6 +1,8 @@
 """The cores and memory that this process may use, inside a container's limits."""
 
+import ctypes
 import math
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -36,6 +38,12 @@ def require_memory(needed: int, purpose: str) -> None:
         raise StartupError(
             f"too little memory: {purpose} need {needed / 1e9:.1f} GB, and {available / 1e9:.1f} GB is free"
         )
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes that loading leaves in its heap, hundreds of megabytes of them, until asked."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def pool_bytes(asked: bool) -> int:

@@ -1,5 +1,6 @@
 """From settings to a ready runner."""
 
+import dataclasses
 import hashlib
 from collections.abc import Callable
 from importlib.metadata import version
@@ -14,11 +15,17 @@ from model_runner.architecture import Architecture
 from model_runner.backend import Backend
 from model_runner.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
 from model_runner.config import read_config
-from model_runner.decoder import load_decoder
 from model_runner.families import NotTuned, read_architecture
+from model_runner.packing import load_decoders
+from model_runner.reading import Reader
 from model_runner.runner import ModelRunner
 from model_runner.settings import RunnerInfo, RunnerSettings, StartupError
 from scheduler.plan import PAGE_TOKENS, Capacity
+from scheduler.speculation import Speculation
+
+BYTES_PER_WEIGHT = {None: 2, "fp8": 1, "int8": 8.5 / 8, "int4": 5 / 8}
+# Drafts pay only for a few streams at a time, so a draft model needs little room.
+DRAFT_SLOTS, DRAFT_STEP_TOKENS, DRAFT_KV_TOKENS = 32, 256, 32768
 
 
 def load_runner(settings: RunnerSettings, progress: Callable[[str], None] = lambda _: None) -> ModelRunner:
@@ -33,18 +40,26 @@ def load_runner(settings: RunnerSettings, progress: Callable[[str], None] = lamb
     return build_runner(model, settings, progress)
 
 
-def build_runner(model: Architecture, settings: RunnerSettings, progress: Callable[[str], None]) -> ModelRunner:
+def build_runner(
+    stored: Architecture, settings: RunnerSettings, progress: Callable[[str], None], vocabulary: int | None = None
+) -> ModelRunner:
+    """A draft model is given the `vocabulary` of the model that it serves, whose tables may be padded otherwise."""
+    model = dataclasses.replace(stored, vocabulary=vocabulary or stored.vocabulary)
     _check_length(settings, model.context)
     settings = _choose_device(settings)
+    drafter = _load_draft_model(model, settings, progress) if settings.draft_folder else None
     backend = _make_backend(model, settings, progress)
     checkpoint: Checkpoint = (
         RandomCheckpoint(backend.device)
         if settings.load_format == "dummy"
         else SafetensorsCheckpoint(settings.folder, backend.device, model.layout)
     )
-    if backend.device.type == "cpu":
-        host.require_memory(2 * model.parameters, "the weights")
-    decoder = load_decoder(model, checkpoint, backend, progress)
+    schemes = _choose_copies(model, settings)
+    decoder, *copies = load_decoders(
+        model, Reader(stored, checkpoint), backend, schemes, settings.threads or 1, progress
+    )
+    checkpoint.check_all_read()
+    host.return_freed_memory()
     capacity = _fit_capacity(model, settings, backend, decoder.forward)
     info = RunnerInfo(
         device=backend.description,
@@ -53,9 +68,58 @@ def build_runner(model: Architecture, settings: RunnerSettings, progress: Callab
         context=capacity.context,
         model_context=model.context,
         kv_tokens=capacity.pages // len(capacity.windows) * PAGE_TOKENS,
-        fingerprint=_fingerprint(model, settings.backend, backend.arithmetic),
+        fingerprint=_fingerprint(model, settings.backend, backend.arithmetic, settings.quantization, settings.kv_bits),
     )
-    return ModelRunner(backend, decoder.forward, capacity, info)
+    runner = ModelRunner(backend, decoder.forward, capacity, info)
+    runner.speculation = Speculation(
+        ngram=settings.speculation in ("auto", "ngram"),
+        self_runner=runner.as_drafter(copies[0].forward) if copies else None,
+        draft_runner=drafter,
+    )
+    return runner
+
+
+def _choose_copies(model: Architecture, settings: RunnerSettings) -> list[str | None]:
+    """How the model is quantised and then, if it is to draft for itself, how its copy is."""
+    scheme = settings.quantization
+    if scheme == "fp8" and settings.backend == "cpu":
+        raise StartupError("--quantization fp8 needs a GPU that has it; on a CPU use int8")
+    if settings.speculation == "self" and scheme == "int4":
+        raise StartupError("--speculation self drafts with a 4-bit copy, so it cannot help with --quantization int4")
+    weights, copy = (int(model.parameters * BYTES_PER_WEIGHT[name]) for name in (scheme, "int4"))
+    # Only a CPU gains enough by default, and only if the copy is much smaller than the model and leaves room to spare.
+    pays = (
+        settings.backend == "cpu" and not scheme and not settings.draft_folder and 2 * weights + copy < host.memory()[1]
+    )
+    drafts = settings.speculation == "self" or (settings.speculation == "auto" and pays)
+    if settings.device == "cpu":
+        host.require_memory(weights + drafts * copy, "the weights")
+    return [scheme, "int4"] if drafts else [scheme]
+
+
+def _load_draft_model(served: Architecture, settings: RunnerSettings, progress: Callable[[str], None]) -> ModelRunner:
+    assert settings.draft_folder
+    if settings.speculation == "off":
+        raise StartupError("--draft-model cannot be used with --speculation off")
+    try:
+        model = read_architecture(settings.draft_folder, None)
+    except NotTuned as reason:
+        raise StartupError(f"this --draft-model would need the slow path: {reason}") from reason
+    context = min(model.context, settings.max_model_len or served.context, DRAFT_KV_TOKENS)
+    draft_settings = replace(
+        settings,
+        folder=settings.draft_folder,
+        draft_folder=None,
+        speculation="off",
+        quantization="int8",  # faster, and it changes only what is drafted
+        max_model_len=context,
+        max_num_seqs=DRAFT_SLOTS,
+        max_num_batched_tokens=DRAFT_STEP_TOKENS,
+        kv_cache_tokens=min(4 * context, DRAFT_KV_TOKENS),
+    )
+    return build_runner(
+        model, draft_settings, lambda line: progress(f"Draft model: {line}"), served.vocabulary
+    ).as_drafter()
 
 
 def _check_length(settings: RunnerSettings, limit: int) -> None:
@@ -75,8 +139,8 @@ def _choose_device(settings: RunnerSettings) -> RunnerSettings:
         backend = "triton" if device == "cuda" else "cpu"
     if (device, backend) == ("cuda", "triton") and (torch.version.hip or torch.cuda.get_device_capability() < (8, 0)):
         raise StartupError(
-            f"the GPU kernels need an NVIDIA card of the Ampere generation or later, not {torch.cuda.get_device_name()}; "
-            "use --device cpu, or the slow --backend torch"
+            "the GPU kernels need an NVIDIA card of the Ampere generation or later, "
+            f"not {torch.cuda.get_device_name()}; use --device cpu, or the slow --backend torch"
         )
     return replace(settings, device=device, backend=backend, threads=settings.threads or host.allowed_cores())
 

@@ -1,5 +1,6 @@
 """The scheduler's Runner, over any back end."""
 
+import copy
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from model_runner.settings import RunnerInfo
 from model_runner.slots import SlotTables
 from scheduler.messages import Logprob
 from scheduler.plan import Capacity, StepPlan, StepResult
+from scheduler.speculation import Speculation
 
 
 class Steps(Protocol):
@@ -40,6 +42,16 @@ class ModelRunner:
         self._run = backend.compile(forward)
         self._in_flight: deque[tuple[float, Draws, Callable[[], Samples]]] = deque()
         self._last_ended = 0.0
+        self._drafting = False
+        self.speculation = Speculation()  # the drafters that were loaded with this model
+
+    def as_drafter(self, forward: Callable[[], None] | None = None) -> "ModelRunner":
+        """A runner on the same slots and pages, perhaps with other weights, that says how sure it is of each token."""
+        drafter = copy.copy(self)
+        drafter._drafting, drafter._in_flight = True, deque()
+        if forward:
+            drafter._run = self._backend.compile(forward)
+        return drafter
 
     def forward(self, plan: StepPlan) -> None:
         self._launched = time.perf_counter()
@@ -53,6 +65,8 @@ class ModelRunner:
 
     def sample(self, masks: Mapping[int, bytes] | None = None) -> None:
         draws = self._sampling.draws(self._batch, masks or {})
+        if self._drafting:
+            draws.rows["alternatives"] = 0
         self._in_flight.append((self._launched, draws, self._backend.sample(draws)))
 
     def result(self) -> StepResult:
@@ -60,7 +74,10 @@ class ModelRunner:
         samples = wait()
         # A plan that queued behind another began when that one ended.
         began, self._last_ended = max(launched, self._last_ended), time.perf_counter()
-        return StepResult(samples.tokens.tolist(), _logprobs(draws, samples), self._last_ended - began)
+        tokens, seconds = samples.tokens.tolist(), self._last_ended - began
+        if self._drafting:
+            return StepResult(tokens, {}, seconds, confidence=np.exp(samples.logprobs).tolist())
+        return StepResult(tokens, _logprobs(draws, samples), seconds)
 
     def release(self, slot: int) -> None:
         """A slot of the tuned path holds no memory of its own."""

@@ -56,7 +56,7 @@ def run(channel: Channel, load: Callable[[RunnerSettings, Callable[[str], None]]
         except StartupError as error:
             channel.send(LoadFailed(str(error)))
             return
-        engine = Engine(runner)
+        engine = Engine(runner, runner.speculation)
         gc.freeze()  # or a full collection walks all of torch in the middle of a step
         channel.send(Loaded(runner.info))
         while True:

@@ -93,21 +93,24 @@ async def _load(settings: Settings, engine: EngineClient) -> ServedModel:
         draft_folder = str(await asyncio.to_thread(find_model, settings.draft_model, None, with_weights))
     engine.send(settings.for_runner(str(folder), draft_folder))
     prompter, info = await asyncio.gather(
-        asyncio.to_thread(_load_prompter, folder, settings.chat_template), engine.loaded()
+        asyncio.to_thread(_load_prompter, folder, settings.chat_template, draft_folder), engine.loaded()
     )
     model = ServedModel(settings.served_model_name or settings.model, folder, prompter, info)
     model_defaults(model)  # a bad generation config stops the start, not each request
     return model
 
 
-def _load_prompter(folder: Path, chat_template: Path | None) -> "Prompter":
+def _load_prompter(folder: Path, chat_template: Path | None, draft_folder: str | None) -> "Prompter":
     # transformers imports torch if it can, which costs seconds and 240 MB that text does not need.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the other cores belong to the kernels
     from server.prompter import Prompter
 
-    return Prompter(folder, chat_template)
+    prompter = Prompter(folder, chat_template)
+    if draft_folder:
+        prompter.require_same_tokens(Path(draft_folder))
+    return prompter
 
 
 def _announce(model: ServedModel, listener: socket.socket) -> None:

@@ -27,6 +27,12 @@ class Prompter:
         with suppress(ApiError):  # compiles the template, so that a broken one shows now
             self.encode_chat([{"role": "user", "content": "Hi"}], add_generation_prompt=True, continue_final=False)
 
+    def require_same_tokens(self, draft_folder: Path) -> None:
+        if Prompter(draft_folder)._tokenizer.get_vocab() != self._tokenizer.get_vocab():
+            raise StartupError(
+                "the tokenizer of --draft-model differs from the model's, so its drafts would be of no use"
+            )
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Control tokens in the text are parsed."""
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)

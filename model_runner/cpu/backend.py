@@ -131,7 +131,7 @@ class CpuBackend:
         model, mixture, add = self._model, self._model.mixture, self._program.add
         assert mixture
         routes, chosen = self._routes, mixture.chosen
-        add(mixing.route, Items(x.count), self.linear(x, experts.router).values, mixture.renormalize, routes)
+        add(mixing.route, Items(x.count), self.linear(x, experts.router).values, int(mixture.renormalize), routes)
         add(mixing.sort, Items(np.ones(1, np.int64)), x.count, routes)
         inputs = self._integers(model.hidden, chosen)
         add(mixing.scatter, Items(x.count), x.values, routes, inputs)

@@ -35,7 +35,7 @@ class Routes(NamedTuple):
 
 
 @native
-def route(row: int, thread: int, logits: Array, renormalize: bool, routes: Routes) -> None:
+def route(row: int, thread: int, logits: Array, renormalize: int, routes: Routes) -> None:
     scores, weights = logits[row, : len(routes.next_place)], routes.weights[row]
     peak = scores[0]
     for score in scores:

@@ -40,4 +40,4 @@ class Arena:
             self._free = zeros(max(size, ARENA_BYTES), dtype=np.uint8, huge_pages=True)
             self._regions.append(self._free)
         taken, self._free = self._free[:size], self._free[padded(size, CACHE_LINE) :]
-        return taken.view(dtype).reshape(shape)
+        return np.ndarray(shape, dtype, taken.data)

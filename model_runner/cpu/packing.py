@@ -64,7 +64,7 @@ class Packer:
         ours = torch.arange(count) * (matrix.inputs // count) // weights.group  # one of theirs may span several
         both = torch.stack([weights.scales * SCALE_BOOST, weights.zeros], dim=-1).half()
         both = _whole_panels(both[:, ours.clamp(max=both.shape[1] - 1)])
-        strips = both.unflatten(0, (-1, width)).permute(0, 2, 3, 1).view(torch.int16)
+        strips = torch.unflatten(both, 0, (-1, width)).permute(0, 2, 3, 1).view(torch.int16)
         torch.from_numpy(matrix.groups)[start // width :][: len(strips)] = strips
 
 
@@ -72,7 +72,9 @@ def interleave(gate: Weights, up: Weights) -> Weights:
     """Each panel gets half a panel of gate columns, and then the matching up columns."""
 
     def join(parts: list[Tensor]) -> Tensor:
-        return torch.stack([_whole_panels(part).unflatten(0, (-1, PANEL // 2)) for part in parts], dim=1).flatten(0, 2)
+        return torch.stack(
+            [torch.unflatten(_whole_panels(part), 0, (-1, PANEL // 2)) for part in parts], dim=1
+        ).flatten(0, 2)
 
     return Weights.stack([gate, up], join)
 

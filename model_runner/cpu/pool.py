@@ -87,4 +87,4 @@ class AttentionWork:
             tasks = [(*block, 0, splits, 0) for block in blocks]
         step.blocks[: len(blocks)], step.tasks[: len(tasks)] = blocks, tasks
         step.partials_per_row[0] = len(tasks) // len(blocks)
-        self.blocks.count[0], self.tasks.count[0] = len(blocks), len(tasks)
+        self.blocks.units[0], self.tasks.units[0] = len(blocks), len(tasks)

@@ -42,8 +42,10 @@ class CpuSampler:
     def __init__(self, logits: Array, vocabulary: int, slot_tokens: Array, threads: int) -> None:
         rows, width = logits.shape
         self._workers, self._program, self._count = shared_workers(threads), Program(), np.zeros(1, np.int64)
-        biases = (zeros(rows * vocabulary, dtype=dtype) for dtype in (np.int32, np.float32))
-        self._inputs = Inputs(zeros(rows, dtype=DRAW), *biases, zeros(rows, -(-vocabulary // 32), dtype=np.int32))
+        tokens, values = (zeros(rows * vocabulary, dtype=dtype) for dtype in (np.int32, np.float32))
+        self._inputs = Inputs(
+            zeros(rows, dtype=DRAW), tokens, values, zeros(rows, -(-vocabulary // 32), dtype=np.int32)
+        )
         self._outputs = Outputs(**vars(Samples.empty(rows)))
         scratch = Scratch(*(zeros(threads, width, dtype=dtype) for dtype in (np.float32, np.int32) * 2))
         self._program.add(
@@ -156,7 +158,7 @@ def _rank(scores: Array, best: Array) -> None:
 
 
 @native
-def _tally(weights: Array, count: int, floor: float) -> tuple[Any, Any]:
+def _tally(weights: Array, count: int, floor: float | np.float32) -> tuple[Any, Any]:
     """How many weights reach the floor, and their sum."""
     number = mass = splat(0)
     for i in range(0, count, LANES):
@@ -166,7 +168,7 @@ def _tally(weights: Array, count: int, floor: float) -> tuple[Any, Any]:
 
 
 @native
-def _keep_from(weights: Array, ids: Array, count: int, floor: float) -> int:
+def _keep_from(weights: Array, ids: Array, count: int, floor: float | np.float32) -> int:
     """Move the tokens whose weights reach the floor to the front, and pad them with zeros to whole vectors."""
     kept = 0
     for start in range(0, count, LANES):

@@ -157,7 +157,7 @@ class _Tile:
             stream, field = b.mul(self.stream_stride, I64(pair // fields)), pair % fields
             if field == 0:
                 self._fetch_words(b.add(ahead, stream))
-            words = [self._load(pairs, strip, stream, I64(4 * self.lanes * v)) for v in range(self.vectors)]
+                words = [self._load(pairs, strip, stream, I64(4 * self.lanes * v)) for v in range(self.vectors)]
             weights = [self._widen(word, field) for word in words]
             for row in range(self.rows):
                 word = self._load(I32, self.x, b.mul(self.x_stride, I64(row)), offset, I64(4 * pair))

@@ -25,9 +25,9 @@ IDLE_YIELDS = 1000  # about a millisecond, which spans the Python between two st
 
 
 class Items(NamedTuple):
-    """ceil(count[0] / per) * times, with `count` read each time that the program runs."""
+    """ceil(units[0] / per) * times, with `units` read each time that the program runs."""
 
-    count: Array
+    units: Array
     per: int = 1
     times: int = 1
 
@@ -41,7 +41,7 @@ class Program:
         """Later, call `kernel(item, thread, *arguments)` for each item, once all earlier kernels have ended."""
         entry, record = bind(kernel, arguments)
         self._kept_alive.append((record, items, arguments))
-        operation = [entry, record.ctypes.data, items.count.ctypes.data, items.per, items.times]
+        operation = [entry, record.ctypes.data, items.units.ctypes.data, items.per, items.times]
         self.operations = np.vstack([self.operations, operation])
 
 

@@ -12,6 +12,7 @@ from model_runner.architecture import Architecture, Attention
 from model_runner.backend import Expert, Weights
 from model_runner.batch import Batch
 from model_runner.draws import Draws, Samples
+from model_runner.quantize import hadamard, round_heads
 from model_runner.reference.sampler import sample
 from model_runner.settings import RunnerSettings
 from model_runner.slots import SlotTables
@@ -33,10 +34,11 @@ class TorchBackend:
         self.description = torch.cuda.get_device_name() if on_gpu else "cpu (1 thread)"
         self.arithmetic = self.description if on_gpu else torch.backends.cpu.get_cpu_capability()
         torch.set_num_threads(1)  # torch splits a sum among its threads
+        self._hadamard = hadamard(model.head_size).to(self.device)
         self._page_shape = torch.Size([model.page_depth, PAGE_TOKENS, 2, model.kv_heads, model.head_size])
 
     def pack(self, weights: Weights) -> Weights:
-        return Weights(weights.values.float(), None if weights.bias is None else weights.bias.float())
+        return Weights(weights.widened().float().contiguous(), None if weights.bias is None else weights.bias.float())
 
     def pack_gated(self, gate: Weights, up: Weights) -> Weights:
         return self.pack(Weights.stack([gate, up]))
@@ -98,11 +100,14 @@ class TorchBackend:
     def rotate_and_store(self, qkv: Rows, layer: Attention, gains: tuple[Tensor, Tensor] | None) -> Rows:
         model, queries = self._model, []
         for row, (slot, position) in zip(qkv, self._places, strict=True):
-            query, key, value = row.view(-1, model.head_size).split([model.heads, model.kv_heads, model.kv_heads])
+            query, key, value = row.view(-1, model.head_size).tensor_split([model.heads, -model.kv_heads])
             if gains:
                 [query], [key] = self.norm([query], gains[0]), self.norm([key], gains[1])
             if layer.rotary:
                 query, key = (_rotate(heads, *self._rotations[layer.rotary][position]) for heads in (query, key))
+            if (bits := self._settings.kv_bits) < 16:
+                query = query @ self._hadamard
+                key, value = (round_heads(heads @ self._hadamard, bits) for heads in (key, value))
             self._pool[self._locate(layer, slot, torch.tensor([position]))] = torch.stack([key, value])
             queries.append(query)
         return queries
@@ -113,7 +118,8 @@ class TorchBackend:
             first = max(0, position + 1 - layer.window) if layer.window else 0
             keys, values = self._pool[self._locate(layer, slot, torch.arange(first, position + 1))].permute(1, 2, 0, 3)
             scores = query.view(model.kv_heads, -1, model.head_size) @ keys.mT * model.attention_scale
-            attended.append((scores.softmax(-1) @ values).flatten())
+            heads = scores.softmax(-1) @ values
+            attended.append((heads @ self._hadamard if self._settings.kv_bits < 16 else heads).flatten())
         return attended
 
     def keep_outputs(self, residual: Rows, attended: Rows) -> tuple[Rows, Rows]:

@@ -67,7 +67,7 @@ def noise(key: int, vocabulary: int) -> Floats:
     return -np.log1p(-((bits >> 1) + 0.5) / 2**31)
 
 
-def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+def _scramble(x: NDArray[np.integer[Any]]) -> NDArray[np.integer[Any]]:
     """MurmurHash3's last step."""
     x = (x ^ x >> 16) * 0x85EBCA6B
     x = (x ^ x >> 13) * 0xC2B2AE35

@@ -52,8 +52,14 @@ def architecture(layers=None, rotary_pairs=None, **changes):
 
 def settings(backend, folder="", **flags):
     device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
-    defaults = {"max_num_seqs": 8, "max_num_batched_tokens": 128, "kv_cache_tokens": 4096}
-    return RunnerSettings(str(folder), device=device, backend=backend, **defaults | flags)
+    defaults = {
+        "device": device,
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": 128,
+        "kv_cache_tokens": 4096,
+        "speculation": "off",
+    }
+    return RunnerSettings(str(folder), backend=backend, **defaults | flags)
 
 
 def random_runner(model, backend, **flags):

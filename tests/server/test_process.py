@@ -76,6 +76,10 @@ def test_a_bad_flag_a_taken_port_or_a_wrong_folder_gives_one_line(tmp_path):
     assert f"{tmp_path} has no config.json" in failure("--draft-model", tmp_path)
 
 
+def test_a_draft_model_with_another_tokenizer_is_refused(sentencepiece_folder):
+    assert "tokenizer of --draft-model differs" in failure("--draft-model", sentencepiece_folder, module=PARROT)
+
+
 def test_alive_but_not_ready_while_loading(sentencepiece_folder, tmp_path):
     gate = tmp_path / "gate"
     gate.touch()

@@ -11,6 +11,8 @@ from server.engine_process import Channel, run
 
 
 class Parrot:
+    speculation = None
+
     def __init__(self, settings, progress):
         while os.path.exists(os.environ.get("PARROT_WAITS_FOR_REMOVAL_OF", "")):
             time.sleep(0.02)
