@@ -23,6 +23,8 @@ class Batch(Struct):
     started: list[Started] = []
     drafts: dict[Sequence, list[int]] = {}  # the tokens after a stream's last, which its chunk checks
     draft_seconds: float = 0.0
+    # For each constrained sequence that samples here, the masks of as many of its rows as can be used.
+    masks: dict[Sequence, list[bytes | None]] = {}
 
 
 class Planner:
@@ -53,6 +55,7 @@ class Planner:
             self.readers.pop(sequence, None)
             self.streams.pop(sequence, None)
             self._free_slots.append(sequence.slot)
+            self.queue.running[sequence.request.caller] -= 1
             self.pages.release(sequence)
             if self.on_release:
                 self.on_release(sequence)
@@ -65,6 +68,7 @@ class Planner:
     def plan(self) -> Batch | None:
         """The next step, which the caller must launch; None if nothing can be done before a result arrives."""
         batch = Batch(StepPlan([], [], [], [], []))
+        self._make_way()
         self._plan_streams(batch)
         self._admit(batch)
         if self.readers:
@@ -84,6 +88,8 @@ class Planner:
         for sequence in list(self.streams):
             position = sequence.planned
             if position == sequence.end or not sequence.live:
+                continue
+            if sequence.constraint and not sequence.constraint.ready():
                 continue
             on_new_page = position == sequence.room or position // PAGE_TOKENS > sequence.published
             if on_new_page and not self._make_room(sequence, position + 1, batch.plan):
@@ -114,11 +120,28 @@ class Planner:
         """
         self.pages.advance(sequence)
         while sequence.live and not self.pages.grow(sequence, stop, plan):
-            victim = next(reversed(self.readers or self.streams))
-            self.remove(victim)
-            self.add(victim.restarted())
-            self._preemptions += 1
+            self._preempt(next(reversed(self.readers or self.streams)))
         return sequence.live
+
+    def _make_way(self) -> None:
+        """Take a slot and its pages from the caller that holds the most, if that keeps out one that holds fewer."""
+        running = self.queue.running
+        if not self.queue or not running or self._capacity.own_cache_chunk:
+            return
+        first, [(largest, held)] = self.queue.first(), running.most_common(1)
+        kept_out = len(self._free_slots) <= len(self._leaders) or self._lacks_pages(first)
+        # With a difference of one, the two would only trade places for ever.
+        if kept_out and held >= running[first.request.caller] + 2:
+            newest_first = reversed([*self.streams, *self.readers])
+            self._preempt(next(each for each in newest_first if each.request.caller == largest))
+
+    def _preempt(self, victim: Sequence) -> None:
+        self.remove(victim)
+        self.add(victim.restarted())
+        self._preemptions += 1
+
+    def _lacks_pages(self, sequence: Sequence) -> bool:
+        return self._blocked is not None and self._blocked[0] is sequence and self._blocked[1] > self.pages.unpromised
 
     def _admit(self, batch: Batch) -> None:
         unread = sum(reader.unread for reader in self.readers)
@@ -128,7 +151,7 @@ class Planner:
             and (len(self.readers) < READERS_AHEAD or unread < self._capacity.step_tokens)
         ):
             sequence = self.queue.first()
-            if self._blocked and self._blocked[0] is sequence and self._blocked[1] > self.pages.unpromised:
+            if self._lacks_pages(sequence):
                 return
             self._blocked = None
             sequence.first_output = len(sequence.scores) if sequence.scoring else len(sequence.tokens) - 1
@@ -142,6 +165,7 @@ class Planner:
             self.queue.remove(sequence)
             self.readers[sequence] = None
             sequence.slot = self._free_slots.pop()
+            self.queue.running[sequence.request.caller] += 1
             self.pages.attach(sequence, hit, batch.plan)
             _write_admission(sequence, batch.plan)
             unread += sequence.unread
@@ -184,5 +208,7 @@ def _write_admission(sequence: Sequence, plan: StepPlan) -> None:
     request, sampling = sequence.request, sequence.request.sampling
     if request.score_prompt and sampling.logprobs is None:
         sampling = structs.replace(sampling, logprobs=0)
+    if sequence.constraint:
+        sampling = structs.replace(sampling, min_tokens=0)  # its masks see to that
     plan.admissions.append(Admission(sequence.slot, len(request.prompt), request.choice, sampling))
     plan.token_writes.append(TokenWrite(sequence.slot, 0, sequence.tokens.copy()))

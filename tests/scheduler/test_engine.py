@@ -120,6 +120,18 @@ def test_one_callers_flood_does_not_hold_up_another():
     assert simulation.token_times[other][0] - asked < 0.05
 
 
+@pytest.mark.parametrize("scarce", [{"slots": 4}, {"pages": 8, "context": 512}])
+def test_a_caller_that_holds_every_slot_or_page_makes_way(scarce):
+    simulation = Simulation.of(**scarce)
+    for seed in range(12):
+        simulation.submit(text(seed, 70), 200, caller=0)
+    for _ in range(10):
+        simulation.step()
+    other, asked = simulation.submit(text(99, 70), 4, caller=1), simulation.now
+    simulation.finish()
+    assert simulation.token_times[other][-1] - asked < 0.1
+
+
 def test_few_places_are_empty_at_a_thousand_tokens():
     simulation = Simulation.of(context=2048, step_tokens=8192)
     for seed in range(8):
