@@ -1,56 +1,43 @@
 """The HTTP paths."""
 
-import asyncio
-from collections.abc import Callable
-from typing import TypeVar
-
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
-from server.body import read_body
+from server.access import Access
 from server.dialects import chat, completions, openai, tokens
 from server.errors import ApiError
-from server.events import GenerationRequest
-from server.generation import Dispatcher, Generation
-from server.metrics import Metrics
-from server.model import ServedModel
-from server.reply import Reply, Writer, json_response
+from server.middleware import Guard, Pings
+from server.reply import json_response
+from server.request_log import HUNG_UP, RequestLog
+from server.service import Service
+from server.settings import Settings
 
-INLINE_BODY_BYTES = 4096  # a larger body takes over a millisecond to tokenize, so a thread does it
-
-Result = TypeVar("Result")
+ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
-class Service:
-    """What the paths share. The model is None while it loads."""
-
-    def __init__(self, dispatcher: Dispatcher, metrics: Metrics) -> None:
-        self.dispatcher = dispatcher
-        self.metrics = metrics
-        self.model: ServedModel | None = None
-
-    def ready_model(self) -> ServedModel:
-        if self.dispatcher.refusal:
-            raise self.dispatcher.refusal
-        if self.model is None:
-            raise ApiError("The model is still loading.", code="model_loading", status=503)
-        return self.model
-
-    async def translate(self, request: Request, dialect: Callable[[bytes, ServedModel], Result]) -> Result:
-        model = self.ready_model()
-        body = await read_body(request)
-        return dialect(body, model) if len(body) <= INLINE_BODY_BYTES else await asyncio.to_thread(dialect, body, model)
-
-    async def generate(
-        self, request: Request, dialect: Callable[[bytes, ServedModel], tuple[GenerationRequest, Writer]]
-    ) -> Response:
-        translated, writer = await self.translate(request, dialect)
-        return Reply(self.dispatcher, Generation(translated, self.ready_model().prompter.vocabulary), writer)
+def create_app(service: Service, access: Access, settings: Settings) -> ASGIApp:
+    """The paths inside their middleware, innermost first."""
+    app: ASGIApp = _create_paths(service)
+    if settings.sse_ping_seconds:
+        app = Pings(app, settings.sse_ping_seconds)
+    app = Guard(app, access, error_response)
+    if access.origins:
+        app = CORSMiddleware(
+            app,
+            allow_origins=access.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["retry-after", "x-request-id"],
+        )
+    return RequestLog(app, service.metrics, settings.log_format == "json")
 
 
-def create_app(service: Service) -> FastAPI:
+def _create_paths(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, error_response)
@@ -83,8 +70,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if service.dispatcher.refusal:
-            raise service.dispatcher.refusal
+        service.check_alive()
         return json_response({"status": "alive"})
 
     @app.api_route("/ready", methods=["GET", "HEAD"])
@@ -104,8 +90,13 @@ async def error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         headers = error.headers
         error = ApiError(f"{error.detail}: {request.method} {request.scope['path']}", status=error.status_code)
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError("The client closed the connection.", status=HUNG_UP)
     elif not isinstance(error, ApiError):
         error = ApiError("The server failed on this request.", status=500)
     response = json_response(openai.error_body(error), error.status)
-    response.headers.update(headers or {})
+    response.headers.update(headers or ERROR_HEADERS.get(error.status, {}))
+    # A traceback holds the request's body, in a cycle that only a full collection would free.
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    request.state.error = error
     return response

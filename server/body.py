@@ -1,7 +1,10 @@
 """Reads a request's JSON into its dialect's fields, or says which field is wrong."""
 
+import asyncio
 import re
 from codecs import BOM_UTF8
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -31,16 +34,40 @@ class Fields(BaseModel):
 AnyFields = TypeVar("AnyFields", bound=Fields)
 
 
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limits.BODY_BYTES:
-            raise ApiError(f"The request body is larger than {limits.BODY_BYTES >> 20} MiB.", status=413)
-    return bytes(body)
+class Intake:
+    """One key's bodies on their way to the engine. Each key has its own, so that it can only hold up itself."""
+
+    def __init__(self) -> None:
+        self.threads = asyncio.Semaphore(2)
+        self._bytes = 0
+
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytes]:
+        _check_size(int(request.headers.get("content-length", 0)))
+        chunks, size = [], 0
+        try:
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                size += len(chunk)
+                self._bytes += len(chunk)
+                _check_size(size)
+                if self._bytes > limits.PENDING_BODY_BYTES:
+                    raise ApiError("Too many large requests at once. Try again shortly.", code="queue_full", status=429)
+            chunks = [b"".join(chunks)]
+            yield chunks[0]
+        finally:
+            self._bytes -= size
+
+
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise ApiError(f"The request body is larger than {limits.BODY_BYTES >> 20} MiB.", status=413)
 
 
 def parse(body: bytes, fields: type[AnyFields]) -> AnyFields:
+    # Parsed, a body of tiny values takes thirty times its size, and holds up every stream for seconds.
+    if body.count(b",") > limits.BODY_COMMAS or sum(map(body.count, (b"[", b"{", b":"))) > limits.BODY_BRACKETS:
+        raise ApiError("The request body holds too many JSON values.", status=413)
     # Clients that cut text in the middle of an emoji send half of it again on every turn, so it cannot be an error.
     body = LONE_SURROGATE.sub(lambda match: match[0] if match[1] else rb"\ufffd", body.removeprefix(BOM_UTF8))
     try:

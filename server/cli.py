@@ -1,9 +1,11 @@
 """The `tokenmill` command."""
 
 import os
+import resource
 import signal
 import socket
 import sys
+from contextlib import suppress
 
 from pydantic import ValidationError
 
@@ -19,6 +21,7 @@ def main(engine_module: str = "server.engine_process") -> None:
     status = 0
     try:
         settings = parse_arguments(sys.argv[1:])
+        allow_many_connections()
         with listen(settings.host, settings.port) as listener, EngineClient(engine_module) as engine:
             from server.lifecycle import serve  # only now, so that the engine's imports run beside ours
 
@@ -42,6 +45,13 @@ def parse_arguments(arguments: list[str]) -> Settings:
         first = error.errors()[0]
         flag = str(first["loc"][0]).replace("_", "-")
         raise StartupError(f"--{flag} {first['input']}: {first['msg']}") from error
+
+
+def allow_many_connections() -> None:
+    """Many systems start a process with room for only 1,024 open files."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS refuses its own unlimited maximum
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def listen(host: str, port: int) -> socket.socket:

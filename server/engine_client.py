@@ -6,11 +6,14 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Self
 
 from model_runner.settings import RunnerInfo, StartupError
 from scheduler.messages import Report
 from server.wire import FrameReader, FromEngine, Loaded, LoadFailed, ToEngine, frame
+
+PULSE_SECONDS = 0.5
 
 
 class EngineClient(asyncio.Protocol):
@@ -28,6 +31,7 @@ class EngineClient(asyncio.Protocol):
         self._load_result: Loaded | LoadFailed | None = None
         self._load_ended = asyncio.Event()
         self._closed = asyncio.Event()
+        self._silent_seconds = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -51,6 +55,17 @@ class EngineClient(asyncio.Protocol):
             raise StartupError(await self.death())
         return self._load_result.info
 
+    async def failure(self, stall_seconds: float) -> str:
+        """Waits for a loaded engine to end or to stop making progress, and says which."""
+        # Pulses are counted and no clock is read, so that a machine which was suspended is not taken for a stall.
+        while self._silent_seconds < stall_seconds:
+            self.send([])  # an idle engine answers this with a report
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._closed.wait(), PULSE_SECONDS)
+                return await self.death()
+            self._silent_seconds += PULSE_SECONDS
+        return f"the engine made no progress for {stall_seconds:g} s (--stall-seconds)"
+
     async def death(self) -> str:
         """Waits for the engine to end, and says why it did."""
         await self._closed.wait()
@@ -64,6 +79,8 @@ class EngineClient(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         for message in self._reader.feed(data):
             if isinstance(message, Report):
+                if message.seconds or message.outputs or not message.stats.running + message.stats.waiting:
+                    self._silent_seconds = 0.0
                 self._on_report(message)
             else:
                 self._load_result = message

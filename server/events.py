@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from scheduler.messages import Sampling
+from server.grammar import Grammar
 
 
 class Prompt(Struct, frozen=True):
@@ -24,6 +25,8 @@ class GenerationRequest(Struct, frozen=True):
     skip_special_tokens: bool = True
     echo: bool = False
     cache_scope: bytes = b""
+    grammar: Grammar | None = None
+    caller: int = 0  # which API key sent it
 
 
 class TokenLogprob(Struct, gc=False):

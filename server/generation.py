@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from scheduler.messages import Abort, Output, Report, Submit
+from server import limits
 from server.choice import Choice
 from server.errors import ApiError
 from server.events import Event, GenerationRequest, Usage
@@ -31,8 +32,12 @@ class Generation:
         self.choices = [Choice(index, request, stops, vocabulary) for index in range(self.unfinished)]
         self.sequence_ids: list[int] = []
         self.cached_tokens = 0
+        self.streamed = False
+        self.unsent = 0  # tokens, and their alternatives, that are held for the client
+        self.started_at: float | None = None
+        self.first_token_at: float | None = None
         self._events: list[Event] = []
-        self._error: ApiError | None = None
+        self.error: ApiError | None = None
         self._reader: asyncio.Future[None] | None = None
 
     @property
@@ -43,21 +48,24 @@ class Generation:
     async def read(self) -> list[Event]:
         """The events since the last call, waiting for at least one. Empty once every choice has finished."""
         while not self._events and self.unfinished:
-            if self._error:
-                raise self._error
+            if self.error:
+                raise self.error
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
         events, self._events = self._events, []
+        if self.streamed:
+            self.unsent = 0
         return events
 
     def advance(self, choice: Choice, output: Output) -> bool:
         ended = choice.advance(output, self._events)
         self.unfinished -= ended
+        self.unsent += len(output.tokens) * (1 + (choice.prompt.sampling.logprobs or 0))
         self._wake()
         return ended
 
     def fail(self, error: ApiError) -> None:
-        self._error = self._error or error
+        self.error = self.error or error
         self._wake()
 
     def _wake(self) -> None:
@@ -90,7 +98,17 @@ class Dispatcher:
             scored = request.echo and prompt.sampling.logprobs is not None
             number = choice.index % request.choices
             submits.append(
-                Submit(id, prompt.tokens, prompt.max_tokens, prompt.sampling, number, scored, request.cache_scope)
+                Submit(
+                    id,
+                    prompt.tokens,
+                    prompt.max_tokens,
+                    prompt.sampling,
+                    number,
+                    scored,
+                    request.cache_scope,
+                    request.caller,
+                    request.grammar.lark if request.grammar else None,
+                )
             )
             self._sequences[id] = Sequence(generation, choice, now)
             generation.sequence_ids.append(id)
@@ -114,11 +132,17 @@ class Dispatcher:
         metrics.stats = report.stats
         for started in report.started:
             if sequence := sequences.get(started.id):
-                metrics.queue_time.observe(max(0.0, now - report.seconds - sequence.heard_at))
+                started_at = max(now - report.seconds, sequence.heard_at)
+                sequence.generation.started_at = sequence.generation.started_at or started_at
+                metrics.queue_time.observe(started_at - sequence.heard_at)
                 if sequence.choice.index % sequence.generation.request.choices == 0:
                     sequence.generation.cached_tokens += started.cached_tokens
                     metrics.prompt_tokens += len(sequence.choice.prompt.tokens)
                     metrics.cached_tokens += started.cached_tokens
+        for failed in report.failed:
+            if (sequence := sequences.get(failed.id)) and (grammar := sequence.generation.request.grammar):
+                message = f"`{grammar.param}` could not be followed to the end: {failed.reason}"
+                self.stop(sequence.generation, ApiError(message, grammar.param, "grammar_failed"))
         for output in report.outputs:
             if not (sequence := sequences.get(output.id)):
                 continue  # the engine runs on until an abort reaches it
@@ -136,9 +160,13 @@ class Dispatcher:
                     metrics.time_between_tokens.observe((now - sequence.heard_at) / count, count)
                 else:
                     metrics.time_to_first_token.observe(now - sequence.heard_at)
+                    sequence.generation.first_token_at = sequence.generation.first_token_at or now
                 sequence.heard_at = now
             if ended:
                 del sequences[output.id]
                 metrics.finished_sequences += 1
                 if output.finish is None:
                     self._send([Abort(output.id)])
+            if sequence.generation.unsent > limits.UNSENT_VALUES:
+                message = f"Over {limits.UNSENT_VALUES} tokens and logprobs are unsent. Stream them, and keep reading."
+                self.stop(sequence.generation, ApiError(message, code="reply_too_large"))

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import signal
 import socket
 import sys
 import time
@@ -13,16 +14,19 @@ from typing import TYPE_CHECKING
 import psutil
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
 from model_runner.settings import StartupError
-from server.app import Service, create_app
+from server.access import Access
+from server.app import create_app
+from server.backlog import Backlog
+from server.connection import Connection
 from server.dialects.sampling import model_defaults
 from server.download import find_model
 from server.engine_client import EngineClient
 from server.errors import ApiError
-from server.generation import Dispatcher
-from server.metrics import Metrics
 from server.model import ServedModel
+from server.service import Service, shutting_down
 from server.settings import Settings
 
 if TYPE_CHECKING:
@@ -33,47 +37,64 @@ LAST_WRITE_SECONDS = 3  # how long a client that has stopped reading can delay t
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, app: ASGIApp, service: Service, drain_seconds: float) -> None:
         config = uvicorn.Config(
-            create_app(service),
-            http="httptools",
+            app,
+            http=Connection,
             ws="none",
             lifespan="off",
             log_level="warning",
             access_log=False,
             server_header=False,
+            proxy_headers=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=LAST_WRITE_SECONDS,
         )
         super().__init__(config)
-        self._dispatcher = service.dispatcher
+        self._service = service
+        self._drain_seconds = drain_seconds
+        self._drain_ends = 0.0
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.should_exit = True  # uvicorn's own handler would raise the signal again, and spoil the exit status
+        """uvicorn's own handler would raise the signal again, and spoil the exit status."""
+        if sig != signal.SIGTERM:
+            self.should_exit = True
+        elif not self._service.draining:
+            self._drain_ends = time.monotonic() + self._drain_seconds
+            self._service.draining = True
+
+    async def on_tick(self, counter: int) -> bool:
+        """Whether to stop. The port stays open during a drain, so that probes and late requests get an answer."""
+        if self._service.draining:
+            state = self.server_state
+            busy = state.tasks or any(each.transport.get_write_buffer_size() for each in state.connections)
+            if not busy or time.monotonic() > self._drain_ends:
+                return True
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._dispatcher.close(ApiError("The server is shutting down.", code="shutting_down", status=503))
+        self._service.dispatcher.close(shutting_down())
         await super().shutdown(sockets)
 
 
 def serve(settings: Settings, listener: socket.socket, engine: EngineClient) -> None:
-    """Returns after a signal. Raises StartupError when the model cannot be loaded or the engine dies."""
+    """Returns after a signal. Raises StartupError when the model cannot be loaded or the engine fails."""
     # Not `uvloop.run`, which at its end would wait for a download's thread.
     uvloop.new_event_loop().run_until_complete(_serve(settings, listener, engine))
 
 
 async def _serve(settings: Settings, listener: socket.socket, engine: EngineClient) -> None:
-    metrics = Metrics()
-    service = Service(Dispatcher(engine.send, metrics), metrics)
-    await engine.connect(service.dispatcher.on_report)
-    http = HttpServer(service)
+    access = Access(settings, listener.getsockname()[0])
+    service = Service(engine.send, Backlog(settings.max_queued_requests, access.caller_count))
+    await engine.connect(service.on_report)
+    http = HttpServer(create_app(service, access, settings), service, settings.drain_seconds)
 
     async def run_model() -> None:
         try:
             service.model = await _load(settings, engine)
             gc.freeze()
             _announce(service.model, listener)
-            reason = await engine.death()
+            reason = await engine.failure(settings.stall_seconds)
             service.dispatcher.close(ApiError(f"The server failed: {reason}.", code="engine_failed", status=503))
             raise StartupError(reason)
         finally:

@@ -69,7 +69,8 @@ class Server:
 
     def metrics(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return {sample.name: sample.value for family in families for sample in family.samples if not sample.labels}
+        samples = [sample for family in families if family.name.startswith("tokenmill_") for sample in family.samples]
+        return {sample.name: sample.value for sample in samples if not sample.labels}
 
 
 @contextmanager

@@ -1,0 +1,81 @@
+"""What the paths share: whether requests are taken, and the way from a request's body to the engine."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TypeVar
+
+from msgspec.structs import replace
+from starlette.requests import Request
+from starlette.responses import Response
+
+from scheduler.messages import Abort, Report, Submit
+from server.backlog import Backlog
+from server.body import Intake
+from server.errors import ApiError
+from server.events import GenerationRequest
+from server.generation import Dispatcher, Generation
+from server.metrics import Metrics
+from server.model import ServedModel
+from server.reply import Reply, Writer
+
+INLINE_BODY_BYTES = 4096  # a larger body takes over a millisecond to tokenize, so a thread does it
+
+Result = TypeVar("Result")
+
+
+def shutting_down() -> ApiError:
+    return ApiError("The server is shutting down.", code="shutting_down", status=503)
+
+
+class Service:
+    def __init__(self, send: Callable[[list[Submit | Abort]], None], backlog: Backlog) -> None:
+        self.metrics = Metrics()
+        self.dispatcher = Dispatcher(self._command, self.metrics)
+        self.model: ServedModel | None = None  # None while it loads
+        self.draining = False
+        self._send = send
+        self._backlog = backlog
+        self._intakes: defaultdict[int, Intake] = defaultdict(Intake)
+
+    def _command(self, commands: list[Submit | Abort]) -> None:
+        self._backlog.on_commands(commands)
+        self._send(commands)
+
+    def on_report(self, report: Report) -> None:
+        self._backlog.on_report(report)
+        self.dispatcher.on_report(report)
+
+    def check_alive(self) -> None:
+        if refusal := self.dispatcher.refusal:
+            raise refusal.with_traceback(None)
+
+    def ready_model(self) -> ServedModel:
+        self.check_alive()
+        if self.draining:
+            raise shutting_down()
+        if self.model is None:
+            raise ApiError("The model is still loading.", code="model_loading", status=503)
+        return self.model
+
+    async def translate(self, request: Request, dialect: Callable[[bytes, ServedModel], Result]) -> Result:
+        model, intake = self.ready_model(), self._intakes[request.state.caller]
+        async with intake.read(request) as body:
+            if len(body) <= INLINE_BODY_BYTES:
+                return dialect(body, model)
+            async with intake.threads:
+                return await asyncio.to_thread(dialect, body, model)
+
+    async def generate(
+        self, request: Request, dialect: Callable[[bytes, ServedModel], tuple[GenerationRequest, Writer]]
+    ) -> Response:
+        model, caller = self.ready_model(), request.state.caller
+        self._backlog.check(caller)  # before the work of reading it
+        translated, writer = await self.translate(request, dialect)
+        if translated.grammar:
+            await model.grammars.check(translated.grammar, len(translated.prompts) * translated.choices)
+        self._backlog.check(caller)
+        translated = replace(translated, caller=caller, cache_scope=caller.to_bytes(4) + translated.cache_scope)
+        request.state.generation = generation = Generation(translated, model.prompter.vocabulary)
+        generation.streamed = writer.streamed
+        return Reply(self.dispatcher, generation, writer)
