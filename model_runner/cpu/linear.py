@@ -12,7 +12,7 @@ from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimu
 
 PANEL = 64  # columns in one item of work; every width is padded with zeros to a multiple
 BLOCK_ROWS = 96  # rows in one item of work
-STREAM_AHEAD = 512  # bytes, in each stream
+TURNS_AHEAD = 4  # how far fetching runs ahead of a single pass
 WRITE, ADD, SILU, GELU_TANH = range(4)  # what is done with a product
 
 
@@ -105,7 +105,8 @@ def multiply_panel(
     strip = column // matrix.strips.width
     strips = shifted(matrix.strips, strip * matrix.strips.strip_stride, strip * matrix.strips.groups_stride)
     # One pass streams the weights. Several passes work on one strip while they fetch the next.
-    upcoming = strips.address + (STREAM_AHEAD if last - first <= len(matrix.tiles) else strips.strip_stride)
+    single_pass = last - first <= len(matrix.tiles)
+    upcoming = strips.address + (TURNS_AHEAD * strips.turn_stride if single_pass else strips.strip_stride)
     values, scales = x.values[first:last], x.scales[first:]
     multiply(matrix.tiles, values, scales, strips, matrix.inputs, PANEL, products, False, upcoming)
 

@@ -8,6 +8,7 @@ become floats at fixed places, so a row's bits depend on neither the tile's heig
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, reduce
+from itertools import product
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -24,6 +25,7 @@ RUN = 32  # the left side gives its scale, and the sum of its values, for each r
 STREAMS = 4  # words of a column for each turn of the loop. Memory is faster when they come from places far apart.
 CACHE_LINE = 64
 I16, I32, I64, F16, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.HalfType(), ir.FloatType()
+Sums = dict[tuple[int, int, int], Any]  # registers, by row, vector and shift
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def _widening(b: Any, sums: Any, x: Any, w: Any) -> Any:
 
 
 INSTRUCTION_SETS = (  # the fastest first
-    InstructionSet("avx512-vnni", ("avx512bw", "avx512vnni"), 16, (6, 5), 64, _fused("llvm.x86.avx512.vpdpwssd.512")),
+    InstructionSet("avx512-vnni", ("avx512bw", "avx512vnni"), 16, (6, 4), 64, _fused("llvm.x86.avx512.vpdpwssd.512")),
     InstructionSet("avx512", ("avx512bw",), 16, (4, 4), 64, _multiply_then_add("llvm.x86.avx512.pmaddw.d.512")),
     InstructionSet("avx-vnni", ("avxvnni", "fma"), 8, (6, 4), 16, _fused("llvm.x86.avx512.vpdpwssd.256")),
     InstructionSet("avx2", ("avx2", "fma"), 8, (6, 4), 16, _multiply_then_add("llvm.x86.avx2.pmadd.wd")),
@@ -121,6 +123,8 @@ class _Tile:
         self.b = ir.IRBuilder(function.append_basic_block())
         self.instructions, self.form, self.rows, self.lanes = instructions, form, rows, instructions.lanes
         self.vectors = instructions.columns // self.lanes
+        # For one row, widening is half of the work. So the middle codes stay in place, and their sums are shifted.
+        self.shifts = [0, 4, 8, 0] if (rows, form.bits) == (1, 4) else [0] * (16 // form.bits)
         self.x, self.x_stride, self.scales, self.scales_stride, *rest = function.args
         strip, self.turn_stride, self.stream_stride, groups, self.inputs, *rest = rest
         self.out, self.out_stride, add, prefetch, self.prefetch_step = rest
@@ -137,7 +141,8 @@ class _Tile:
         b, group = self.b, I64(self.form.group or GROUP)
         zero = ir.VectorType(I32, self.lanes * self.instructions.sums_per_word)(None)
         with cgutils.for_range_slice(b, I64(0), self.inputs, group) as (first, _):
-            sums = [[cgutils.alloca_once_value(b, zero) for _ in range(self.vectors)] for _ in range(self.rows)]
+            cells = product(range(self.rows), range(self.vectors), set(self.shifts))
+            sums = {cell: cgutils.alloca_once_value(b, zero) for cell in cells}
             last = call_llvm(b, "llvm.smin.i64", I64, b.add(first, group), self.inputs)
             if self.form.group == self.form.inputs_per_turn:
                 self._multiply(sums, b.shl(first, I64(1)))
@@ -150,7 +155,7 @@ class _Tile:
             b.store(self.out_stride, self.before_stride)
         b.ret_void()
 
-    def _multiply(self, sums: list[list[Any]], offset: Any) -> None:
+    def _multiply(self, sums: Sums, offset: Any) -> None:
         b, pairs, fields = self.b, ir.VectorType(I16, 2 * self.lanes), 16 // self.form.bits
         strip, ahead = self._advance(self.strip, self.turn_stride), self._advance(self.prefetch, self.prefetch_step)
         for pair in range(STREAMS * fields):
@@ -162,7 +167,8 @@ class _Tile:
             for row in range(self.rows):
                 word = self._load(I32, self.x, b.mul(self.x_stride, I64(row)), offset, I64(4 * pair))
                 x = b.bitcast(broadcast(b, word, self.lanes), pairs)
-                for cell, w in zip(sums[row], weights, strict=True):
+                for vector, w in enumerate(weights):
+                    cell = sums[row, vector, self.shifts[field]]
                     b.store(self.instructions.multiply_add(b, b.load(cell), x, w), cell)
 
     def _fetch_words(self, address: Any) -> None:
@@ -170,12 +176,13 @@ class _Tile:
             emit_prefetch(self.b, self.b.add(address, I64(line)))
 
     def _widen(self, halves: Any, field: int) -> Any:
-        bits, count = self.form.bits, halves.type.count
-        if field:
+        """One field's codes, still shifted left by `self.shifts[field]`."""
+        bits, count, kept = self.form.bits, halves.type.count, self.shifts[field]
+        if bits * field > kept:
             halves = self.b.lshr(halves, halves.type([bits * field] * count))
-        return self.b.and_(halves, halves.type([2**bits - 1] * count)) if bits * (field + 1) < 16 else halves
+        return self.b.and_(halves, halves.type([2**bits - 1 << kept] * count)) if bits * (field + 1) < 16 else halves
 
-    def _scale_out(self, sums: list[list[Any]], first: Any) -> None:
+    def _scale_out(self, sums: Sums, first: Any) -> None:
         b, floats = self.b, ir.VectorType(F32, self.lanes)
 
         def fma(*operands: Any) -> Any:
@@ -191,7 +198,7 @@ class _Tile:
             for row in range(self.rows):
                 run = b.add(b.add(self.scales, b.mul(self.scales_stride, I64(row))), b.udiv(first, I64(RUN // 8)))
                 scale = broadcast(b, self._load(F32, run), self.lanes)
-                value = b.sitofp(self._sum_by_word(b.load(sums[row][vector])), floats)
+                value = b.sitofp(self._total(sums, row, vector), floats)
                 if self.form.group:
                     x_sum = reduce(
                         b.fadd, (self._load(F32, run, I64(8 * i + 4)) for i in range(self.form.group // RUN))
@@ -203,11 +210,13 @@ class _Tile:
                 out = self._pointer(floats, self.out, b.mul(self.out_stride, I64(row)), column)
                 b.store(fma(value, scale, before), out, align=4)
 
-    def _sum_by_word(self, sums: Any) -> Any:
+    def _total(self, sums: Sums, row: int, vector: int) -> Any:
+        b, parts = self.b, {shift: self.b.load(sums[row, vector, shift]) for shift in self.shifts}
+        total = reduce(b.add, (b.ashr(part, part.type([shift] * part.type.count)) for shift, part in parts.items()))
         if self.instructions.sums_per_word == 1:
-            return sums
+            return total
         picks = (ir.VectorType(I32, self.lanes)(list(range(half, 2 * self.lanes, 2))) for half in (0, 1))
-        return self.b.add(*(self.b.shuffle_vector(sums, sums, pick) for pick in picks))
+        return b.add(*(b.shuffle_vector(total, total, pick) for pick in picks))
 
     def _advance(self, cursor: Any, step: Any) -> Any:
         before = self.b.load(cursor)

@@ -16,10 +16,13 @@ PROMPTS = [harness.random_tokens(length) for length in (300, 2, 3, 4, 5, 6)]
 
 
 @pytest.mark.parametrize("instructions", tile.host_instruction_sets(), ids=lambda i: i.name)
-def test_every_instruction_set_gives_the_same_bits(instructions, monkeypatch):
-    expected = harness.score(harness.random_runner(MODEL, "cpu"), *PROMPTS)
+@pytest.mark.parametrize(
+    "flags", [{}, {"quantization": "int8", "kv_cache_dtype": "int4"}, {"quantization": "int4"}], ids=str
+)
+def test_every_instruction_set_gives_the_same_bits(instructions, flags, monkeypatch):
+    expected = harness.score(harness.random_runner(MODEL, "cpu", **flags), *PROMPTS)
     monkeypatch.setattr(backend, "host_instruction_sets", lambda: [instructions])
-    runner = harness.random_runner(MODEL, "cpu")
+    runner = harness.random_runner(MODEL, "cpu", **flags)
     assert instructions.name in runner.info.device
     assert np.concatenate([harness.score(runner, prompt) for prompt in PROMPTS]).tolist() == expected.tolist()
 
