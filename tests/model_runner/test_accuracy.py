@@ -38,5 +38,7 @@ def test_logprobs_match_transformers(backend, tolerance, tmp_path, name):
 def test_unusual_shapes_match_the_reference(backend, tolerance, name):
     if backend == "torch":
         pytest.skip("it is the reference")
-    ours, reference = (harness.score(harness.random_runner(SHAPES[name], b), *PROMPTS) for b in (backend, "torch"))
+    device = harness.settings(backend).device  # random weights differ from device to device
+    runners = (harness.random_runner(SHAPES[name], b, device=device) for b in (backend, "torch"))
+    ours, reference = (harness.score(runner, *PROMPTS) for runner in runners)
     np.testing.assert_allclose(ours, reference, atol=tolerance)

@@ -1,0 +1,38 @@
+"""What the choice of kernels needs to know about a GPU."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+
+from model_runner.settings import StartupError
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: int  # 80 for an A100, 90 for an H100, 0 for the interpreter
+    multiprocessors: int
+    shared_bytes: int  # the most shared memory that one program may use
+
+    @property
+    def interpreted(self) -> bool:
+        return self.capability == 0
+
+    @property
+    def hopper(self) -> bool:
+        """Whether it has what came with Hopper: the tensor copy engine, and kernels that start before their inputs."""
+        return self.capability >= 90
+
+
+def find_card(device: torch.device) -> Card:
+    if (device.type == "cpu") != triton.knobs.runtime.interpret:
+        raise StartupError("--backend triton needs TRITON_INTERPRET=1 on --device cpu, and needs it unset on a GPU")
+    if device.type == "cpu":
+        return Card("cpu (Triton's interpreter)", 0, multiprocessors=2, shared_bytes=1 << 20)
+    try:
+        triton.runtime.driver.active.get_current_target()  # builds Triton's driver module
+    except Exception as error:
+        raise StartupError(f"Triton cannot start; it needs a C compiler and Python's headers: {error}") from error
+    gpu = torch.cuda.get_device_properties(device)
+    return Card(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
