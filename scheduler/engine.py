@@ -1,12 +1,13 @@
 """Drives a runner: takes requests, launches plans, and turns their results into outputs."""
 
 from collections import deque
-from itertools import zip_longest
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import structs
 
-from scheduler.messages import Output, Report, Started, Stats, Submit
+from scheduler.constraint import Constraint, ConstraintError, row_mask
+from scheduler.messages import Failed, Output, Report, Started, Stats, Submit
 from scheduler.plan import Runner, StepResult
 from scheduler.planner import Batch, Planner
 from scheduler.sequence import Sequence
@@ -15,12 +16,20 @@ from scheduler.speculation.speculator import Speculator
 
 
 class Engine:
-    def __init__(self, runner: Runner, speculation: Speculation | None = None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        speculation: Speculation | None = None,
+        constrain: Callable[[str], Constraint] | None = None,
+    ) -> None:
         self._runner = runner
         self._capacity = runner.capacity
         self._planner = Planner(self._capacity)
         self._in_flight: deque[Batch] = deque()
         self._needing_no_step: dict[int, Output] = {}
+        self._constrain = constrain
+        self._compiling: dict[int, Sequence] = {}  # they join the queue when their constraints are ready
+        self._failed: list[Failed] = []
         self._drafted = self._accepted = 0
         self._speculator: Speculator | None = None
         if self._capacity.own_cache_chunk:
@@ -31,7 +40,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._planner.sequences or self._in_flight or self._needing_no_step)
+        return bool(self._planner.sequences or self._in_flight or self._needing_no_step or self._compiling)
 
     def submit(self, request: Submit) -> None:
         """Queue a sequence. Raises ValueError for one that can never run."""
@@ -42,10 +51,15 @@ class Engine:
             raise ValueError("max_tokens is negative.")
         if length + request.max_tokens > context:
             raise ValueError(f"{length} prompt tokens and {request.max_tokens} more exceed the context of {context}.")
-        if request.id in self._planner.sequences or request.id in self._needing_no_step:
+        if any(request.id in held for held in (self._planner.sequences, self._needing_no_step, self._compiling)):
             raise ValueError(f"Sequence {request.id} is already running.")
         sequence = Sequence(request, request.prompt.copy(), self._planner.queue.ticket(request.caller))
-        if request.max_tokens or sequence.scoring:
+        if request.max_tokens and request.grammar is not None:
+            if not self._constrain:
+                raise ValueError("This engine cannot follow grammars.")
+            sequence.constraint = self._constrain(request.grammar)
+            self._compiling[request.id] = sequence
+        elif request.max_tokens or sequence.scoring:
             self._planner.add(sequence)
         else:
             logprobs_asked = request.sampling.logprobs is not None
@@ -56,35 +70,91 @@ class Engine:
     def abort(self, id: int) -> None:
         """Drop a sequence, wherever it is. Nothing more is reported about it."""
         self._needing_no_step.pop(id, None)
+        self._compiling.pop(id, None)
         if sequence := self._planner.sequences.get(id):
             self._planner.remove(sequence)
             for batch in self._in_flight:
                 batch.started = [started for started in batch.started if started.id != id]
 
     def stats(self) -> Stats:
-        return structs.replace(self._planner.stats(), drafted=self._drafted, accepted=self._accepted)
+        stats = self._planner.stats()
+        waiting = stats.waiting + len(self._compiling)
+        return structs.replace(stats, waiting=waiting, drafted=self._drafted, accepted=self._accepted)
 
     def step(self) -> Report:
         """Launch as many plans as the runner takes, then wait for the oldest."""
-        while self._can_launch() and (batch := self._planner.plan()):
-            if self._speculator and not self._in_flight:
-                self._speculator.add_drafts(batch)
-            self._runner.forward(batch.plan)
-            self._runner.sample()
-            self._in_flight.append(batch)
-
+        for sequence in list(self._compiling.values()):
+            if sequence.constraint and sequence.constraint.ready():
+                self._planner.add(self._compiling.pop(sequence.id))
         outputs = list(self._needing_no_step.values())
         started = [Started(output.id, 0) for output in outputs]
         self._needing_no_step.clear()
+        self._failed = []
+
+        seconds: list[float] = []  # of each plan that this step sees end
+        while not seconds and self._can_launch() and (batch := self._planner.plan()):
+            if self._speculator and not self._in_flight:
+                self._speculator.add_drafts(batch)
+            self._runner.forward(batch.plan)
+            masks = {}
+            if any(sequence.constraint for sequence in batch.streams + batch.readers):
+                # Masks need the tokens of earlier plans. This plan's forward pass is running, so waiting costs nothing.
+                while self._in_flight:
+                    seconds.append(self._finish_oldest(started, outputs))
+                masks = self._make_masks(batch)
+            self._runner.sample(masks)
+            self._in_flight.append(batch)
+
         if not self._in_flight:
-            return Report(started, outputs, self.stats(), 0.0)
+            self._wait_for_a_constraint()
+        elif not seconds:
+            seconds.append(self._finish_oldest(started, outputs))
+        return Report(started, outputs, self.stats(), sum(seconds), self._failed)
+
+    def _finish_oldest(self, started: list[Started], outputs: list[Output]) -> float:
         batch, result = self._in_flight.popleft(), self._runner.result()
+        started += batch.started
         self._take_results(batch, result, outputs)
         streams = len(batch.streams)
         self._planner.pacer.observe(streams, batch.plan.chunks[streams:], result.seconds)
         if self._speculator:
             self._speculator.observe(batch, result.seconds)
-        return Report(started + batch.started, outputs, self.stats(), batch.draft_seconds + result.seconds)
+        return batch.draft_seconds + result.seconds
+
+    def _wait_for_a_constraint(self) -> None:
+        """With nothing else to do, sleep rather than spin."""
+        for sequence in (*self._planner.streams, *self._compiling.values()):
+            if sequence.constraint:
+                sequence.constraint.wait()
+                return
+
+    def _make_masks(self, batch: Batch) -> dict[int, bytes]:
+        by_row, stop = {}, 0
+        for index, (sequence, chunk) in enumerate(zip(batch.streams + batch.readers, batch.plan.chunks, strict=True)):
+            stop += chunk.outputs
+            constraint, request = sequence.constraint, sequence.request
+            if not constraint or not sequence.live or chunk.start + chunk.count < len(sequence.tokens):
+                continue
+            if index < len(batch.streams) and not self._capacity.own_cache_chunk and not constraint.ready():
+                # Its grammar has just turned out slow. Its row is wasted, and done again when the mask is there.
+                sequence.planned -= 1
+                batch.masks[sequence] = []
+                if self._speculator:
+                    self._speculator.forget(sequence)
+                continue
+            drafts, generated = batch.drafts.get(sequence, []), len(sequence.tokens) - len(request.prompt)
+            try:
+                allowed = enumerate(constraint.allowed(drafts), generated)
+                batch.masks[sequence] = masks = [row_mask(each, request.sampling, count) for count, each in allowed]
+            except ConstraintError as error:
+                self._fail(sequence, error)
+            else:
+                by_row.update({row: mask for row, mask in enumerate(masks, stop - 1 - len(drafts)) if mask})
+        return by_row
+
+    def _fail(self, sequence: Sequence, error: ConstraintError) -> None:
+        self._planner.remove(sequence)
+        self._failed.append(Failed(sequence.id, str(error)))
 
     def _can_launch(self) -> bool:
         if self._in_flight and self._speculator and self._speculator.wants_next_step(self._in_flight[-1]):
@@ -101,14 +171,17 @@ class Engine:
                 if count == 1 and sequence.plain and token not in sequence.stop_tokens and len(tokens) < sequence.end:
                     tokens.append(token)
                     outputs.append(Output(sequence.id, [token]))
-                elif output := self._take_rows(
-                    sequence, range(row, row + count), result, batch.drafts.get(sequence, [])
-                ):
-                    outputs.append(output)
+                else:
+                    try:
+                        if output := self._take_rows(sequence, range(row, row + count), result, batch):
+                            outputs.append(output)
+                    except ConstraintError as error:
+                        self._fail(sequence, error)
             row += count
 
-    def _take_rows(self, sequence: Sequence, rows: range, result: StepResult, drafts: list[int]) -> Output | None:
-        request, tokens = sequence.request, sequence.tokens
+    def _take_rows(self, sequence: Sequence, rows: range, result: StepResult, batch: Batch) -> Output | None:
+        request, tokens, constraint = sequence.request, sequence.tokens, sequence.constraint
+        drafts, masks = batch.drafts.get(sequence, []), batch.masks.get(sequence, [])
         is_first = len(tokens) == len(request.prompt)
         if sequence.scoring:
             count = min(len(rows), len(request.prompt) - 1 - len(sequence.scores))
@@ -117,20 +190,25 @@ class Engine:
 
         # Each row after the first was computed from a draft, so it counts only while the drafts have been right.
         new: list[int] = []
-        for row, draft in zip_longest(rows, drafts):
-            new.append(result.tokens[row])
-            if new[-1] != draft or new[-1] in sequence.stop_tokens:
+        finish: Literal["stop", "length", "complete"] | None = None
+        for index, row in enumerate(rows[: len(masks)] if constraint else rows):
+            if constraint and masks[index] is None:
+                finish = "complete"
+                break
+            new.append(token := result.tokens[row])
+            if token in sequence.stop_tokens:
+                finish = "stop"
+            elif constraint and constraint.advance(token):
+                finish = "complete"
+            if finish or drafts[index : index + 1] != [token]:
                 break
         tokens += new
-        if drafts:
+        if drafts and new:
             sequence.planned += len(new) - 1
             self._drafted += len(drafts)
             self._accepted += len(new) - 1
 
-        finish: Literal["stop", "length"] | None = None
-        if new and new[-1] in sequence.stop_tokens:
-            finish = "stop"
-        elif len(tokens) > sequence.end and not sequence.scoring:
+        if not finish and len(tokens) > sequence.end and not sequence.scoring:
             finish = "length"
         if finish:
             self._planner.remove(sequence)

@@ -35,6 +35,7 @@ class Submit(Struct, frozen=True, tag=True):
     score_prompt: bool = False  # report the prompt's logprobs too, with `sampling.logprobs` alternatives
     cache_scope: bytes = b""  # only sequences of one scope share cached prefixes
     caller: int = 0  # which API key sent it; callers take turns in the queue
+    grammar: str | None = None  # what the output must match, in the terms of the engine's maker of constraints
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -55,7 +56,8 @@ class Output(Struct, frozen=True, array_like=True, omit_defaults=True):
 
     id: int
     tokens: list[int]
-    finish: Literal["stop", "length"] | None = None  # after "stop", the last token is the stop token
+    # After "stop", the last token is the stop token. "complete" has none: the grammar allows nothing more.
+    finish: Literal["stop", "length", "complete"] | None = None
     logprobs: list[Logprob] | None = None  # one for each of `tokens`
     prompt_logprobs: list[Logprob] | None = None  # in the first output only: one for each prompt token but the first
 
@@ -65,6 +67,13 @@ class Started(Struct, frozen=True, array_like=True):
 
     id: int
     cached_tokens: int
+
+
+class Failed(Struct, frozen=True, array_like=True):
+    """A sequence ended because its grammar could not be followed."""
+
+    id: int
+    reason: str
 
 
 class Stats(Struct, frozen=True, array_like=True):
@@ -85,3 +94,4 @@ class Report(Struct, frozen=True, tag=True):
     outputs: list[Output]
     stats: Stats
     seconds: float  # how long the step ran
+    failed: list[Failed] = []

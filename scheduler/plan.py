@@ -5,6 +5,7 @@ position and the page tables, so a plan carries only what changed. The runner wr
 into the slot itself, which lets the next plan start before the scheduler has seen that token.
 """
 
+from collections.abc import Mapping
 from typing import Protocol
 
 from msgspec import Struct
@@ -103,8 +104,12 @@ class Runner(Protocol):
     def forward(self, plan: StepPlan) -> None:
         """Start computing the plan's logits. May return before they are done."""
 
-    def sample(self) -> None:
-        """Start choosing tokens from the logits of the latest `forward`. May return before they are chosen."""
+    def sample(self, masks: Mapping[int, bytes] | None = None) -> None:
+        """Start choosing tokens from the logits of the latest `forward`. May return before they are chosen.
+
+        `masks` limits some output rows. Bit `token % 8` of byte `token // 8` allows a token, and a mask is padded
+        to a multiple of four bytes. An earlier plan's `result` may be asked for between `forward` and this.
+        """
 
     def result(self) -> StepResult:
         """Wait for the oldest plan in flight."""

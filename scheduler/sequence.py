@@ -3,6 +3,7 @@
 from array import array
 from hashlib import sha256
 
+from scheduler.constraint import Constraint
 from scheduler.messages import Logprob, Submit
 from scheduler.plan import PAGE_TOKENS
 
@@ -14,6 +15,7 @@ class Sequence:
 
     __slots__ = (
         "_hashes",
+        "constraint",
         "end",
         "first_held",
         "first_output",
@@ -42,7 +44,8 @@ class Sequence:
         self.tokens = tokens  # the prompt and all output seen so far
         self.end = len(request.prompt) + request.max_tokens - 1  # positions to compute: the last token needs none
         self.stop_tokens = request.sampling.stop_tokens
-        self.plain = request.sampling.logprobs is None and not request.score_prompt
+        self.plain = request.sampling.logprobs is None and not request.score_prompt and request.grammar is None
+        self.constraint: Constraint | None = None
         self.scores: list[Logprob] = []  # the prompt's logprobs so far
         self.started = False
         self.live = True  # once false, plans in flight finish and their results are dropped
@@ -63,6 +66,7 @@ class Sequence:
         """What goes back to the queue on preemption. Being a new object, it gets no result of a plan in flight."""
         successor = Sequence(self.request, self.tokens, self.ticket)
         successor.scores, successor.started, successor._hashes = self.scores, self.started, self._hashes
+        successor.constraint = self.constraint
         return successor
 
     @property

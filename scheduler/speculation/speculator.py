@@ -7,6 +7,7 @@ from scheduler.sequence import Sequence
 from scheduler.speculation import Speculation
 from scheduler.speculation.drafting import Draft, Drafter, Round
 from scheduler.speculation.estimates import TARGET, StepCosts
+from scheduler.speculation.forced import ForcedDrafter
 from scheduler.speculation.models import ModelDrafter, SelfDrafter, SeparateDrafter
 from scheduler.speculation.ngram import NgramDrafter
 
@@ -19,7 +20,9 @@ class Speculator:
     def __init__(self, speculation: Speculation, capacity: Capacity, pages: PageTables) -> None:
         self._capacity, self._pages = capacity, pages
         self._length = None if speculation.adaptive else speculation.length
-        self._free: list[Drafter] = [NgramDrafter()] if speculation.ngram else []  # they cost no step, so always run
+        self._free: list[Drafter] = [ForcedDrafter()]  # they cost no step, so always run
+        if speculation.ngram:
+            self._free.append(NgramDrafter())
         self._models: list[ModelDrafter] = []
         if speculation.draft_runner:
             self._models.append(SeparateDrafter("draft", speculation.draft_runner))

@@ -44,6 +44,11 @@ class StructuredOutputs(Fields):
     def _schema_or_its_text(cls, schema: Any) -> Any:
         return from_json(schema) if isinstance(schema, str) else schema
 
+    @field_validator("grammar")
+    @classmethod
+    def _as_rule(cls, grammar: str) -> str:
+        return rules.nested(grammar)
+
     def rules(self) -> dict[str, str]:
         """A rule for each kind of constraint that was given, by its field."""
         for name in ("structural_tag", "whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"):
@@ -54,7 +59,7 @@ class StructuredOutputs(Fields):
             "json_object": self.json_object and rules.json_value(ANY_OBJECT),
             "regex": self.regex is not None and rules.regex(self.regex),
             "choice": self.choice is not None and rules.one_of(self.choice),
-            "grammar": self.grammar is not None and rules.nested(self.grammar),
+            "grammar": self.grammar,
         }
         return {f"structured_outputs.{name}": rule for name, rule in found.items() if rule}
 

@@ -1,28 +1,41 @@
-"""Right-hand sides for a grammar's rules. Whatever a caller wrote stays inside its own quotes or braces."""
+"""Right-hand sides for a grammar's rules.
+
+llguidance is imported where it is needed, so that a server which sees no grammar never loads it.
+"""
 
 import json
 from collections.abc import Iterable
 from typing import Any
 
-from llguidance import regex_to_lark
+from server import limits
 
 ANY_TEXT = r"/(?s:.*)/"  # matches no special token, so one of those can follow it unambiguously
 
 # Between JSON's own tokens: one space, or a line break and an indent. Without a cap, a model can pad for ever.
-JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,40}"}
+JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,20}"}
+
+WIDEST_BOUND = 10**18
+HOLDS_SCHEMAS = ("additionalProperties", "allOf", "anyOf", "items", "oneOf", "prefixItems")
+NAMES_SCHEMAS = ("$defs", "definitions", "patternProperties", "properties")
 
 
-def json_value(schema: dict[str, Any]) -> str:
-    """JSON that fits the schema, which is a document of its own: `#` in a `$ref` means this schema."""
-    return "%json " + json.dumps(schema | {"x-guidance": JSON_OPTIONS})
+def json_value(schema: dict[str, Any], lenient: bool = False) -> str:
+    """JSON that fits the schema, which is a document of its own: `#` in a `$ref` means this schema.
+
+    With `lenient`, keywords that cannot be enforced are skipped, not refused.
+    """
+    options = JSON_OPTIONS | {"lenient": lenient, "coerce_one_of": lenient}
+    return "%json " + json.dumps(_within_safe_bounds(schema) | {"x-guidance": options})
 
 
 def regex(pattern: str) -> str:
-    return f"/{regex_to_lark(pattern, 'dw')}/"
+    from llguidance import regex_to_lark
+
+    return f"/(?:{regex_to_lark(pattern + ')', 'dw')}/"
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text)
 
 
 def one_of(texts: Iterable[str]) -> str:
@@ -36,4 +49,32 @@ def token(id: int) -> str:
 
 def nested(grammar: str) -> str:
     """A whole grammar, in Lark or llama.cpp's GBNF, whose rules keep their names to themselves."""
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    if "::=" in grammar and not any(line.lstrip().startswith(("start:", "start :")) for line in grammar.splitlines()):
+        if len(grammar) > limits.GBNF_CHARACTERS:
+            raise ValueError(f"A GBNF grammar can have at most {limits.GBNF_CHARACTERS} characters")
+        try:
+            grammar = gbnf_to_lark(grammar)
+        except Exception as error:  # the converter raises the base class
+            raise ValueError(f"This is not valid GBNF: {str(error)[:200]}") from error
     return f"%lark {{\n{grammar}\n}}"
+
+
+def _within_safe_bounds(schema: Any) -> Any:
+    """Generators write out a type's limits, such as those of int64, which llguidance cannot compile. Narrow them."""
+    if isinstance(schema, list):
+        return [_within_safe_bounds(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    narrowed = dict(schema)
+    for key, value in schema.items():
+        if key in HOLDS_SCHEMAS:
+            narrowed[key] = _within_safe_bounds(value)
+        elif key in NAMES_SCHEMAS and isinstance(value, dict):
+            narrowed[key] = {name: _within_safe_bounds(each) for name, each in value.items()}
+        elif key in ("minimum", "exclusiveMinimum") and isinstance(value, int | float):
+            narrowed[key] = max(value, -WIDEST_BOUND)
+        elif key in ("maximum", "exclusiveMaximum") and isinstance(value, int | float):
+            narrowed[key] = min(value, WIDEST_BOUND)
+    return narrowed

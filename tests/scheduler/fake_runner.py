@@ -55,6 +55,11 @@ def choose(read, tokens, position, admission, rule):
     return token, Logprob(-mix(state, token) / 2**32, [])
 
 
+def nearest_allowed(token, mask):
+    allowed = [each for each in range(VOCABULARY) if mask[each // 8] >> each % 8 & 1]
+    return min(allowed, key=lambda each: (each - token) % VOCABULARY)
+
+
 def first_read(position, window):
     return 0 if window is None else max(position - window + 1, 0)
 
@@ -104,7 +109,7 @@ class FakeRunner:
         self._forwarded = plan
         self.plans.append(plan)
 
-    def sample(self):
+    def sample(self, masks=None):
         plan, self._forwarded = self._forwarded, None
         tokens, logprobs, confidence = [], {}, []
         for chunk in plan.chunks:
@@ -113,6 +118,8 @@ class FakeRunner:
             for position in range(stop - chunk.outputs, stop):
                 read = [self._read(chunk.slot, *group, position) for group in enumerate(self.capacity.windows)]
                 token, logprob = choose(read, known, position, admission, self.rule)
+                if masks and len(tokens) in masks:
+                    token = nearest_allowed(token, masks[len(tokens)])
                 if self.accuracy is not None:
                     token, sureness = self._blur(token, logprob)
                     confidence.append(sureness)

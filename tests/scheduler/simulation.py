@@ -4,10 +4,12 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
+from scheduler.constraint import row_mask
 from scheduler.engine import Engine
 from scheduler.messages import Sampling, Submit
 from scheduler.plan import PAGE_TOKENS, Admission, Capacity
-from tests.scheduler.fake_runner import VOCABULARY, FakeRunner, choose, first_read, mix
+from tests.scheduler.fake_grammar import FakeConstraint
+from tests.scheduler.fake_runner import VOCABULARY, FakeRunner, choose, first_read, mix, nearest_allowed
 
 
 def capacity(**changes):
@@ -32,6 +34,7 @@ def right_answer(request, runner):
     admission = Admission(0, len(prompt), request.choice, sampling)
     answer = Answer(prompt_logprobs=[] if request.score_prompt else None, finish="length")
     tokens, groups = prompt.copy(), [[] for _ in windows]
+    constraint = request.grammar and FakeConstraint(request.grammar)
     for position in range(len(prompt) + request.max_tokens - 1):
         for group, places in enumerate(groups):
             places.append(mix(places[-1] if places else group, tokens[position]))
@@ -42,12 +45,20 @@ def right_answer(request, runner):
         if position + 1 < len(prompt):
             answer.prompt_logprobs.append(logprob)
             continue
+        if constraint:
+            if not (mask := row_mask(constraint.allowed([])[0], sampling, len(answer.tokens))):
+                answer.finish = "complete"
+                break
+            token = nearest_allowed(token, mask)
         tokens.append(token)
         answer.tokens.append(token)
         if sampling.logprobs is not None:
             answer.logprobs.append(logprob)
         if token in sampling.stop_tokens:
             answer.finish = "stop"
+            break
+        if constraint and constraint.advance(token):
+            answer.finish = "complete"
             break
     return answer
 

@@ -1,4 +1,5 @@
 """`python -m tests.server.parrot serve MODEL`: the real server and scheduler over a runner whose output is known.
 
 It says the tokens of `logit_bias` in the order given or, with none, those of the prompt, and then starts over.
+Where a grammar forbids its token, it says the lowest one that is allowed.
 """

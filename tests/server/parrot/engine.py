@@ -29,8 +29,8 @@ class Parrot:
         for write in plan.token_writes:
             self.prompts[write.slot] = write.tokens
 
-    def sample(self):
-        pass
+    def sample(self, masks):
+        self.masks = masks
 
     def result(self):
         tokens, logprobs = [], {}
@@ -41,6 +41,8 @@ class Parrot:
             for position in range(end - chunk.outputs, end):
                 said = position - admission.prompt_length
                 token = bias[said % len(bias)][0] if bias and said >= 0 else prompt[position % admission.prompt_length]
+                if (allowed := int.from_bytes(self.masks.get(len(tokens), b""), "little")) and not allowed >> token & 1:
+                    token = (allowed & -allowed).bit_length() - 1
                 if alternatives is not None:
                     top = [(token, -0.5), *((other, -math.inf) for other in range(100, 120))]
                     logprobs[len(tokens)] = Logprob(-0.5, top[:alternatives])

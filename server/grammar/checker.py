@@ -1,0 +1,110 @@
+"""Tries each new grammar in a child process before the engine sees it.
+
+A process, because a compilation cannot be interrupted, and one that runs out of stack or memory takes its process along.
+"""
+
+import asyncio
+import hashlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import json
+
+from scheduler.constraint import ConstraintError
+from server import limits
+from server.errors import ApiError
+from server.grammar import Grammar
+
+REMEMBERED_GRAMMARS = 1024
+STACK_BYTES = 2 << 20  # well under what the engine's threads have
+TOO_HARD = f"it is nested too deeply, or takes more than {limits.GRAMMAR_SECONDS} seconds or too much memory to compile"
+
+
+class GrammarChecker:
+    """Starts no process until the first grammar comes."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._turns = asyncio.Semaphore(limits.GRAMMARS_AT_ONCE)
+        self._faults: OrderedDict[bytes, asyncio.Task[str]] = OrderedDict()
+
+    async def check(self, grammar: Grammar, sequences: int) -> None:
+        text, param = grammar.lark.encode(), grammar.param
+        if len(text) > limits.GRAMMAR_BYTES:
+            raise ApiError(f"`{param}` is larger than {limits.GRAMMAR_BYTES >> 10} KiB.", param)
+        if len(text) * sequences > limits.BODY_BYTES:  # each sequence carries its own copy to the engine
+            raise ApiError(f"`{param}` is too large for a request with {sequences} choices.", param)
+        key = hashlib.sha256(text).digest()
+        fault = self._faults[key] = self._faults.pop(key, None) or asyncio.create_task(self._find_fault(key, grammar))
+        if len(self._faults) > REMEMBERED_GRAMMARS:
+            self._faults.popitem(last=False)
+        if reason := await asyncio.shield(fault):
+            raise ApiError(f"`{param}` cannot be used: {reason}", param, "invalid_value")
+
+    async def _find_fault(self, key: bytes, grammar: Grammar) -> str:
+        try:
+            async with self._turns:
+                return await asyncio.to_thread(self._ask, grammar.lark)
+        except OSError:  # no verdict on the grammar, so none to remember
+            self._faults.pop(key, None)
+            raise
+
+    def _ask(self, lark: str) -> str:
+        child = self._take_child()
+        assert child.stdin and child.stdout
+        child.stdin.write(json.encode(lark) + b"\n")
+        child.stdin.flush()
+        if answer := child.stdout.readline():
+            self._idle.append(child)
+            return json.decode(answer, type=str)
+        child.communicate()
+        if -child.returncode not in (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
+            raise OSError(f"the grammar checker ended with status {child.returncode}")
+        return TOO_HARD
+
+    def _take_child(self) -> subprocess.Popen[bytes]:
+        with suppress(IndexError):
+            while (child := self._idle.pop()).poll() is not None:
+                pass
+            return child
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, self._folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TOKENIZERS_PARALLELISM": "false"},
+        )
+
+
+def _answer(folder: Path) -> None:
+    """For each line with a grammar, a line with its fault or an empty string. Ends when the server does."""
+    from server.grammar.compiler import Compiler
+
+    compiler = None
+    for line in sys.stdin.buffer:
+        reason = ""
+        try:
+            compiler = compiler or Compiler(folder)
+            # Processor time, so that a busy machine refuses no more than an idle one. The signal ends the process.
+            signal.setitimer(signal.ITIMER_PROF, limits.GRAMMAR_SECONDS)
+            compiler.compile(json.decode(line, type=str))
+        except ConstraintError as error:
+            reason = str(error)
+        os.write(sys.stdout.fileno(), json.encode(reason) + b"\n")
+
+
+if __name__ == "__main__":
+    for ignored in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ignored, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError):  # a lower limit is in force already
+        resource.setrlimit(resource.RLIMIT_DATA, (limits.GRAMMAR_MEMORY_BYTES, limits.GRAMMAR_MEMORY_BYTES))
+    threading.stack_size(STACK_BYTES)
+    threading.Thread(target=_answer, args=[Path(sys.argv[1])]).start()
