@@ -44,7 +44,7 @@ def _check_type(config: dict[str, Any]) -> None:
     kind, code = config.get("model_type"), config.get("auto_map") or {}
     # Many repositories still carry code for a class that transformers has since taken in.
     own_class = str(code.get("AutoModelForCausalLM", "")).rpartition(".")[2].lower()
-    if (code and kind not in CONFIG_MAPPING) or (own_class and own_class not in map(str.lower, transformers.__all__)):
+    if (code and kind not in CONFIG_MAPPING) or (own_class and own_class not in map(str.lower, dir(transformers))):
         raise StartupError("the model needs remote code (auto_map in its config.json), which is never run")
     if kind and kind not in CONFIG_MAPPING:
         raise StartupError(f"transformers {transformers.__version__} does not know models of type {kind!r}")

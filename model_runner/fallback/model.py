@@ -16,7 +16,7 @@ from model_runner.config import one_line
 from model_runner.fallback.threads import share_linear_layers
 from model_runner.settings import RunnerSettings, StartupError
 
-TRIAL_CUTS = (0, 6, 7, 12)  # a prompt, one new token, and a chunk that goes on from them
+TRIAL_PROMPT, TRIAL_MORE = 8, 3  # tokens
 
 
 @dataclass
@@ -37,16 +37,24 @@ class TransformersModel:
                 share_linear_layers(self._module, settings.threads or 1)
             self._options = inspect.signature(self._module.forward).parameters
             self._cache_name = next((name for name in ALL_CACHE_NAMES if name in self._options), "")
-            self.vocabulary, self.sequence_bytes, self.token_bytes = self._try_out()
+            self._try_out()
         except StartupError:
             raise
         except Exception as error:  # each of some 200 models fails in its own way
             raise StartupError(f"transformers cannot run this {self._kind!r} model: {one_line(error)}") from error
 
-    @torch.no_grad()
     def logits(self, tokens: Tensor, cache: Cache, outputs: int) -> Tensor:
         """Add tokens to a sequence, and return the logits of the last `outputs` of them."""
+        if self._resumes_chunks or not cache.tokens:
+            return self._run(tokens, cache, outputs)
+        silent = len(tokens) - outputs
+        return torch.cat([self._run(token, cache, int(index >= silent)) for index, token in enumerate(tokens[:, None])])
+
+    @torch.no_grad()
+    def _run(self, tokens: Tensor, cache: Cache, outputs: int) -> Tensor:
         start, cache.tokens = cache.tokens, cache.tokens + len(tokens)
+        if not start and self._cache_name == "cache" and self._module._supports_default_dynamic_cache():
+            cache.state = transformers.DynamicCache(config=self._module.config.get_text_config(decoder=True))
         offered = {
             self._cache_name: cache.state,
             "position_ids": torch.arange(start, cache.tokens, device=self.device)[None],
@@ -54,26 +62,43 @@ class TransformersModel:
         }
         options = {name: value for name, value in offered.items() if name in self._options}
         result = self._module(input_ids=tokens.long()[None], use_cache=True, return_dict=True, **options)
-        cache.state = result.get(self._cache_name)
+        cache.state = result.get(self._cache_name, cache.state)
         logits: Tensor = result.logits[0]
         return logits[len(logits) - outputs :].float()
 
-    def _try_out(self) -> tuple[int, int, int]:
-        """Check that chunks give what one pass does. Returns the vocabulary, and a cache's fixed and growing bytes."""
+    def _try_out(self) -> None:
+        """Check that a text in parts gives what it does in one pass, and measure how a cache grows."""
         embeddings = len(self._module.get_input_embeddings().weight)
-        tokens = (torch.arange(TRIAL_CUTS[-1], device=self.device) * 37 + 101) % embeddings
-        whole, cache, parts, sizes = self.logits(tokens, Cache(), len(tokens)), Cache(), [], []
-        for chunk in tokens.tensor_split(TRIAL_CUTS[1:-1]):
-            parts.append(self.logits(chunk, cache, len(chunk)))
-            sizes.append(_bytes_within(cache.state, {id(self._module)}))
-        errors = (torch.cat(parts) - whole).std(-1) / whole.std(-1)
-        # Rounding may send a token or two to another expert, so the worst rows prove nothing.
-        if not errors.quantile(0.7) < (0.002 if self.dtype == torch.float32 else 0.2):
-            raise StartupError(
-                f"this {self._kind!r} model cannot be served: it is not causal, or cannot go on from a cache"
-            )
-        growth = max(sizes[-1] - sizes[0], 0) // (TRIAL_CUTS[-1] - TRIAL_CUTS[1])
-        return min(embeddings, whole.shape[1]), max(sizes[0] - growth * TRIAL_CUTS[1], 0), growth
+        tokens = (torch.arange(TRIAL_PROMPT + TRIAL_MORE, device=self.device) * 37 + 101) % embeddings
+        prompt, more = tokens[:TRIAL_PROMPT], tokens[TRIAL_PROMPT:]
+        whole = self._run(tokens, Cache(), TRIAL_MORE)
+        self.vocabulary = min(embeddings, whole.shape[1])
+
+        def resume(part_size: int, interrupted: bool = False) -> Tensor:
+            cache = Cache()
+            self._run(prompt, cache, 0)
+            before = _bytes_within(cache.state, {id(self._module)})
+            if interrupted:
+                self._run(more, Cache(), 0)
+            logits = torch.cat([self._run(part, cache, len(part)) for part in torch.split(more, part_size)])
+            self.token_bytes = max(_bytes_within(cache.state, {id(self._module)}) - before, 0) // TRIAL_MORE
+            self.sequence_bytes = max(before - self.token_bytes * TRIAL_PROMPT, 0)
+            return logits
+
+        refusal, rounding = f"this {self._kind!r} model cannot be served", max(torch.finfo(self.dtype).eps, 1e-5)
+        token_by_token = resume(1)
+        error = _difference(token_by_token, whole)
+        if not error < (0.001 if self.dtype == torch.float32 else 0.2):
+            raise StartupError(f"{refusal}: it is not causal, or cannot go on from a cache")
+        if _difference(resume(1, interrupted=True), token_by_token) > rounding:
+            raise StartupError(f"{refusal}: it keeps state outside its cache, so requests would change each other")
+        # Mamba and its kin silently drop their state when several tokens follow it at once.
+        self._resumes_chunks = _difference(resume(TRIAL_MORE), whole) <= 4 * error + rounding
+
+
+def _difference(logits: Tensor, right: Tensor) -> float:
+    """Of the median row: rounding may send a token to another expert, so the worst proves nothing."""
+    return float(((logits - right).std(-1) / right.std(-1)).median())
 
 
 def _load(config: Any, settings: RunnerSettings, progress: Callable[[str], None]) -> Any:
@@ -97,6 +122,8 @@ def _load(config: Any, settings: RunnerSettings, progress: Callable[[str], None]
         return loader.from_config(config, dtype=dtype)
 
     open_weights(settings.folder)  # for its messages about missing and damaged files
+    progress("Loading weights")
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     module, report = loader.from_pretrained(
         settings.folder,
         config=config,

@@ -25,6 +25,8 @@ def share_linear_layers(model: nn.Module, threads: int) -> None:
         return torch.cat(multiply(x, shares[0]) + [part for other in others for part in other.result()], dim=-1)
 
     for layer in model.modules():
+        if type(layer) is Conv1D:  # GPT-2's linear layer, stored transposed; a block should be one stretch of memory
+            layer.weight.data = layer.weight.T.contiguous().T
         if type(layer) is nn.Linear or type(layer) is Conv1D:  # a subclass may compute something else
             blocks = _blocks(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
             if len(blocks) > 1:

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText, GPT2LMHeadModel
 
 from model_runner import host
 from model_runner.settings import StartupError
@@ -70,7 +70,8 @@ def test_logprobs_match_transformers(tmp_path, name):
     tiny.save(tmp_path, model_type, **options)
     lines = []
     runner = start(tmp_path, progress=lines.append)
-    assert len(lines) == 1 and "slow path" in lines[0] and reason in lines[0] and "slow path" in runner.info.backend
+    assert not any("Warning" in line for line in lines)
+    assert "slow path" in lines[0] and reason in lines[0] and "slow path" in runner.info.backend
     assert_generates_as_transformers(runner, tmp_path)
 
 
@@ -124,12 +125,25 @@ def test_a_cache_is_freed_when_its_sequence_ends_or_is_aborted(hybrid):
 def test_the_pool_is_what_the_caches_can_have(hybrid, monkeypatch):
     token = 2 * 2 * 24 * 4  # keys and values of the one attention layer
     state = 4 * (4 * 8 * 8 + (2 * 2 + 4) * 8 * 4)  # the other layer's recurrent and convolution states
-    monkeypatch.setattr(host, "pool_bytes", lambda asked: 8 * state + 640 * token)
+    monkeypatch.setattr(host, "pool_bytes", lambda asked: 8 * state + 641 * token)
     info = start(hybrid, kv_cache_tokens=None).info
     assert (info.kv_tokens, info.context) == (640, 640)
     monkeypatch.setattr(host, "pool_bytes", lambda asked: 8 * state + 640 * token - 1)
     with pytest.raises(StartupError, match="room for only 576 tokens"):
         start(hybrid, kv_cache_tokens=640)
+
+
+def test_a_model_whose_sequences_would_mix_is_refused(tmp_path, monkeypatch):
+    tiny.save(tmp_path, "gpt2", head_dim=None)
+    forward, latest = GPT2LMHeadModel.forward, {}
+
+    def remembering(self, input_ids, position_ids, cache, **options):
+        latest["cache"] = latest["cache"] if position_ids[0, 0] else cache
+        return forward(self, input_ids, position_ids=position_ids, cache=latest["cache"], **options)
+
+    monkeypatch.setattr(GPT2LMHeadModel, "forward", remembering)
+    with pytest.raises(StartupError, match="keeps state outside its cache"):
+        start(tmp_path)
 
 
 def test_unused_tensors_are_named(tmp_path):

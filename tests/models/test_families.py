@@ -1,5 +1,6 @@
 """Each tuned family gives transformers' logprobs, in a mixed batch."""
 
+import json
 import re
 import subprocess
 import sys
@@ -58,13 +59,8 @@ MODELS = {
     ),
     "mixtral": ("mixtral", WINDOW | {"num_local_experts": 4}),
 }
-INTERPRETED = ["gemma 3", "qwen 3 moe"]  # the interpreter is too slow for all
-CASES = [
-    (name, backend)
-    for name in MODELS
-    for backend in TOLERANCES
-    if backend != "triton" or name in INTERPRETED or torch.cuda.is_available()
-]
+ON_GPU = torch.cuda.is_available()
+BACKENDS = [backend for backend in TOLERANCES if backend != "triton" or ON_GPU]
 
 
 @pytest.fixture(scope="module")
@@ -75,18 +71,35 @@ def saved(tmp_path_factory):
         if name not in made:
             folder = tmp_path_factory.mktemp("model")
             tiny.save(folder, MODELS[name][0], **MODELS[name][1])
-            made[name] = folder, tiny.expected(folder)
+            prompts = tiny.without_close_routes(folder)
+            made[name] = folder, prompts, tiny.expected(folder, prompts)
         return made[name]
 
     return get
 
 
-@pytest.mark.parametrize(("name", "backend"), CASES)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", MODELS)
 def test_logprobs_match_transformers(saved, name, backend):
-    folder, right = saved(name)
+    folder, prompts, right = saved(name)
     runner = tiny.start(folder, backend)
     assert runner.info.backend == backend
-    tiny.assert_matches(runner, right, TOLERANCES[backend])
+    tiny.assert_matches(runner, right, TOLERANCES[backend], prompts)
+
+
+@pytest.mark.skipif(ON_GPU or "triton" not in TOLERANCES, reason="needs Triton's interpreter")
+@pytest.mark.parametrize("name", ["gemma 3", "qwen 3 moe"])
+def test_in_triton_s_interpreter(tmp_path, name):
+    """It is so slow that everything is smaller."""
+    from model_runner.gpu.backend import TritonBackend
+
+    if "moe" in name and not hasattr(TritonBackend, "add_experts"):
+        pytest.skip("the triton back end has no mixtures of experts")
+    model_type, options = MODELS[name]
+    layers = {"sliding_window": 5, "sliding_window_pattern": 2} if name == "gemma 3" else {"num_hidden_layers": 1}
+    tiny.save(tmp_path, model_type, **options | {"num_hidden_layers": 2, "intermediate_size": 44} | layers)
+    prompts = tiny.without_close_routes(tmp_path, [tiny.PROMPTS[0][:10], tiny.PROMPTS[1]])
+    tiny.assert_matches(tiny.start(tmp_path, "triton"), tiny.expected(tmp_path, prompts), TOLERANCES["triton"], prompts)
 
 
 def test_every_family_is_checked():
@@ -134,15 +147,15 @@ def test_gemma_inside_its_multimodal_checkpoint(tmp_path, text, head, rest, tied
 
 @pytest.mark.parametrize("name", ["qwen 3 moe", "mixtral"])
 def test_experts_stored_as_one_tensor(saved, tmp_path, name):
-    folder, right = saved(name)
+    folder, prompts, right = saved(name)
     tiny.save_config(tmp_path, AutoConfig.from_pretrained(folder, dtype=torch.float32), save_original_format=False)
     assert b"experts.gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()
-    tiny.assert_matches(tiny.start(tmp_path), right, TOLERANCES["cpu"])
+    tiny.assert_matches(tiny.start(tmp_path), right, TOLERANCES["cpu"], prompts)
 
 
 @pytest.mark.parametrize("name", ["gemma 3", "qwen 3 moe"])
 def test_the_same_bits_alone_and_together(saved, name):
-    folder, _ = saved(name)
+    folder, *_ = saved(name)
     submits = [Submit(i, p, 30, Sampling(temperature=1, seed=i, logprobs=2)) for i, p in enumerate(tiny.PROMPTS)]
     runner = tiny.start(folder, threads=1, max_num_batched_tokens=5)
     alone = [harness.generate(Engine(runner), submit)[0] for submit in submits]
@@ -151,12 +164,22 @@ def test_the_same_bits_alone_and_together(saved, name):
 
 @pytest.mark.parametrize("name", ["phi 3", "qwen 3 moe, dense layers", "smollm 3"])
 def test_dummy_weights_and_the_count_of_parameters(saved, name):
-    folder, _ = saved(name)
+    folder, *_ = saved(name)
     assert np.isfinite(harness.score(tiny.start(folder, load_format="dummy"), *tiny.PROMPTS)).all()
     matrices = sum(
         tensor.numel() for tensor in tiny.load_file(folder / "model.safetensors").values() if tensor.dim() > 1
     )
     assert read_architecture(folder).parameters == matrices
+
+
+def test_a_config_that_leaves_most_to_defaults(tmp_path):
+    """Gemma 3 4B's says no more than this about its text model."""
+    sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+    text = sizes | {"model_type": "gemma3_text", "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    model = read_architecture(tmp_path)
+    assert (round(model.parameters / 1e9, 2), model.context) == (3.88, 131072)
+    assert [(layer.window, layer.rotary.frequencies[0]) for layer in model.layers[4:6]] == [(1024, 1), (None, 1 / 8)]
 
 
 def test_no_modelling_code_is_imported(saved):

@@ -39,7 +39,8 @@ def test_gpt2_scores_and_continues_as_transformers_does():
     folder, prompts = fetch("openai-community/gpt2")
     lines = []
     runner = tiny.start(folder, progress=lines.append)
-    assert len(lines) == 1 and "slow path" in lines[0]
+    assert not any("Warning" in line for line in lines)
+    assert "slow path" in lines[0]
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tiny.assert_matches(runner, harness.score_with_transformers(reference, *prompts), 1e-3, prompts)
     [answer] = harness.generate(Engine(runner), Submit(0, prompts[0], 12, Sampling()))
