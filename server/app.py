@@ -1,5 +1,8 @@
 """The HTTP paths."""
 
+import asyncio
+from importlib.metadata import version
+
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
@@ -7,12 +10,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from server import page
 from server.access import Access
-from server.dialects import chat, completions, openai, tokens
+from server.dialects import chat, completions, messages, openai, responses, tokens
 from server.errors import ApiError
 from server.middleware import Guard, Pings
 from server.reply import json_response
 from server.request_log import HUNG_UP, RequestLog
+from server.schema import describe
 from server.service import Service
 from server.settings import Settings
 
@@ -38,7 +43,7 @@ def create_app(service: Service, access: Access, settings: Settings) -> ASGIApp:
 
 
 def _create_paths(service: Service) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(version=version("tokenmill"), openapi_url=None)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, error_response)
 
@@ -49,6 +54,18 @@ def _create_paths(service: Service) -> FastAPI:
     @app.post("/v1/completions")
     async def create_completion(request: Request) -> Response:
         return await service.generate(request, completions.translate)
+
+    @app.post("/v1/responses")
+    async def create_response(request: Request) -> Response:
+        return await service.generate(request, responses.translate)
+
+    @app.post("/v1/messages")
+    async def create_message(request: Request) -> Response:
+        return await service.generate(request, messages.translate)
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        return json_response(await service.translate(request, messages.count_tokens))
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
@@ -68,12 +85,14 @@ def _create_paths(service: Service) -> FastAPI:
         model.check_name(name)
         return json_response(openai.describe_model(model))
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.get("/health")
+    @app.head("/health")
     async def health() -> Response:
         service.check_alive()
         return json_response({"status": "alive"})
 
-    @app.api_route("/ready", methods=["GET", "HEAD"])
+    @app.get("/ready")
+    @app.head("/ready")
     async def ready() -> Response:
         service.ready_model()
         return json_response({"status": "ready"})
@@ -81,6 +100,10 @@ def _create_paths(service: Service) -> FastAPI:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return json_response(await asyncio.to_thread(describe, app))
 
     return app
 
@@ -94,7 +117,8 @@ async def error_response(request: Request, error: Exception) -> Response:
         error = ApiError("The client closed the connection.", status=HUNG_UP)
     elif not isinstance(error, ApiError):
         error = ApiError("The server failed on this request.", status=500)
-    response = json_response(openai.error_body(error), error.status)
+    error_body = messages.error_body if request.scope["path"].startswith("/v1/messages") else openai.error_body
+    response = json_response(error_body(error), error.status)
     response.headers.update(headers or ERROR_HEADERS.get(error.status, {}))
     # A traceback holds the request's body, in a cycle that only a full collection would free.
     error.__traceback__ = error.__cause__ = error.__context__ = None

@@ -5,6 +5,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from scheduler.messages import Logprob, Output
+from server.conversation.parser import ReplyParser
 from server.events import Event, Finish, GenerationRequest, Text, TokenLogprob
 from server.stops import StopStrings
 
@@ -47,7 +48,10 @@ class Choice:
         self.prompt = request.prompts[index // request.choices]
         self.token_count = 0
         self._vocabulary = vocabulary
-        self._bytes_of = vocabulary.visible_bytes_of if request.skip_special_tokens else vocabulary.bytes_of
+        self.parser = ReplyParser(index, request.markup) if request.markup else None
+        tags = request.markup.tags if request.markup else ()
+        self._bytes_of = vocabulary.showing(tags) if request.skip_special_tokens else vocabulary.bytes_of
+        self._stop_strings = request.stop_strings
         self._show_stop_token = request.include_stop
         self._echo_due = request.echo
         self._stops = stops if request.stop_strings else None
@@ -60,9 +64,9 @@ class Choice:
         if self._echo_due:
             self._echo_due = False
             events.append(self._echo(output.prompt_logprobs or []))
-        finish, stops, logprobs = output.finish, self._stops, self._logprobs
+        finish, stops, logprobs, parser = output.finish, self._stops, self._logprobs, self.parser
         hidden = len(output.tokens) - 1 if finish == "stop" and not self._show_stop_token else -1
-        shown = b""
+        shown, stop_string, earlier_events = b"", None, len(events)
         # Token by token, so that the result is the same however the engine grouped them.
         for position, token in enumerate(output.tokens):
             self.token_count += 1
@@ -70,23 +74,46 @@ class Choice:
             if logprobs and output.logprobs:
                 logprobs.add(token, piece, output.logprobs[position])
             if stops:
-                piece, held = stops.scan(self._held, piece, self.token_count > self.prompt.sampling.min_tokens)
-                self._held = held or b""
-                if held is None:
-                    shown += piece
-                    finish = "stop"
-                    break
+                piece, stop_string = self._look_for_stop(stops, piece)
             shown += piece
+            if parser:
+                parser.feed(self._decode(piece), events)
+            if stop_string:
+                finish = "stop"
+                break
         ended = finish is not None
         if ended:
             shown += self._held
-        text = self._decode(shown, ended)
         entries = logprobs.release(shown, ended) if logprobs else None
-        if text or entries:
-            events.append(Text(self.index, text, entries))
-        if finish is not None:
-            events.append(Finish(self.index, finish))
+        if not parser:
+            if (text := self._decode(shown, ended)) or entries:
+                events.append(Text(self.index, text, entries))
+        else:
+            if ended:
+                parser.end(self._decode(self._held, True), events)
+            if entries and len(events) > earlier_events and isinstance(events[-1], Text):
+                events[-1].logprobs = entries
+            elif entries:
+                events.append(Text(self.index, "", entries))
+        if finish == "length":
+            events.append(Finish(self.index, "length"))
+        elif ended:
+            stop_string = stop_string or self._spelled_stop(output)
+            events.append(Finish(self.index, "tool_calls" if parser and parser.called else "stop", stop_string))
         return ended
+
+    def _look_for_stop(self, stops: StopStrings, piece: bytes) -> tuple[bytes, str | None]:
+        """The bytes to show, and the stop string if one has ended the text."""
+        before, parser = self._held, self.parser
+        may_stop = self.token_count > self.prompt.sampling.min_tokens and (not parser or parser.may_stop_at(piece))
+        shown, held = stops.scan(before, piece, may_stop)
+        self._held = held or b""
+        return shown, stops.found(before, piece) if held is None else None
+
+    def _spelled_stop(self, output: Output) -> str | None:
+        """A stop string that spells a special token ends the reply as a stop token."""
+        name = self._vocabulary.name_of(output.tokens[-1]) if output.tokens else None
+        return name if name in self._stop_strings else None
 
     def _echo(self, prompt_logprobs: list[Logprob]) -> Text:
         pieces = [self._vocabulary.bytes_of(token) for token in self.prompt.tokens]

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from scheduler.messages import Sampling
+from server.conversation.markup import Markup
 from server.grammar import Grammar
 
 
@@ -26,6 +27,7 @@ class GenerationRequest(Struct, frozen=True):
     echo: bool = False
     cache_scope: bytes = b""
     grammar: Grammar | None = None
+    markup: Markup | None = None  # with none, the reply is all text
     caller: int = 0  # which API key sent it
 
 
@@ -43,17 +45,39 @@ class Text(Struct, gc=False):
     logprobs: list[TokenLogprob] | None = None
 
 
+class Reasoning(Struct, gc=False):
+    index: int
+    text: str
+
+
+class Call(Struct, gc=False):
+    """The start of a function call. Its arguments follow before anything else of that choice."""
+
+    index: int
+    number: int  # among the choice's calls
+    id: str
+    name: str
+
+
+class Arguments(Struct, gc=False):
+    index: int
+    number: int
+    text: str  # a fragment of a JSON object
+
+
 class Finish(Struct, gc=False):
     """A choice's last event."""
 
     index: int
-    reason: Literal["stop", "length"]
+    reason: Literal["stop", "length", "tool_calls"]
+    stop_string: str | None = None
 
 
-Event = Text | Finish
+Event = Text | Reasoning | Call | Arguments | Finish
 
 
 class Usage(Struct, frozen=True):
     prompt_tokens: int  # each prompt once, however many choices it has
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int  # part of the completion

@@ -43,7 +43,9 @@ class Generation:
     @property
     def usage(self) -> Usage:
         prompt_tokens = sum(len(prompt.tokens) for prompt in self.request.prompts)
-        return Usage(prompt_tokens, self.cached_tokens, sum(choice.token_count for choice in self.choices))
+        reasoning_tokens = sum(choice.parser.reasoning_tokens for choice in self.choices if choice.parser)
+        completion_tokens = sum(choice.token_count for choice in self.choices)
+        return Usage(prompt_tokens, self.cached_tokens, completion_tokens, reasoning_tokens)
 
     async def read(self) -> list[Event]:
         """The events since the last call, waiting for at least one. Empty once every choice has finished."""

@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from model_runner.settings import RunnerInfo, StartupError
 from server import limits
+from server.conversation.markup import Markup
+from server.conversation.turns import Conversation
 from server.errors import ApiError, context_exceeded
+from server.grammar.checker import GrammarChecker
 
 if TYPE_CHECKING:  # importing transformers would keep /health waiting
     from server.prompter import Prompter
@@ -21,6 +24,7 @@ class ServedModel:
         self.name = name
         self.prompter = prompter
         self.info = info
+        self.grammars = GrammarChecker(folder)
         self.created = int(time.time())
         identity = "\0".join([version("tokenmill"), info.fingerprint, prompter.template])
         self.fingerprint = "fp_" + hashlib.sha256(identity.encode()).hexdigest()[:12]
@@ -49,6 +53,10 @@ class ServedModel:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         self.check_characters(len(text), "prompt")
         return self.prompter.encode(text, add_special_tokens)
+
+    def encode_conversation(self, conversation: Conversation) -> tuple[list[int], Markup]:
+        self.check_characters(conversation.characters, conversation.param)
+        return self.prompter.encode_chat(conversation)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

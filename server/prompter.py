@@ -1,15 +1,24 @@
 """Turns text and conversations into tokens."""
 
-from contextlib import suppress
+import inspect
+import re
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens, render_jinja_template
 
 from model_runner.settings import StartupError
+from server.conversation.markup import Markup
+from server.conversation.template import ChatTemplate
+from server.conversation.turns import Conversation
 from server.errors import ApiError
 from server.vocabulary import Vocabulary
+
+# One of transformers' marks. Alone, it keeps the text on its two sides from joining into a token, and is then dropped.
+BREAK: str = mark_control_tokens("-", re.compile("-"))[0]
+RESERVED_VARIABLES = {"messages", *inspect.signature(render_jinja_template).parameters}
 
 
 class Prompter:
@@ -23,9 +32,13 @@ class Prompter:
         except Exception as error:  # the tokenizers library raises the base class
             raise StartupError(f"cannot load the tokenizer or chat template of {folder}: {error}") from error
         self.end_token: int | None = self._tokenizer.eos_token_id
-        self._knows_developer = "'developer'" in self.template or '"developer"' in self.template
-        with suppress(ApiError):  # compiles the template, so that a broken one shows now
-            self.encode_chat([{"role": "user", "content": "Hi"}], add_generation_prompt=True, continue_final=False)
+        controls = [
+            re.escape(content)
+            for content in self.vocabulary.added_tokens
+            if content.strip()[1:] and (content in self.vocabulary.special_tokens or content in self.template)
+        ]
+        self._control_start = re.compile(f"(?={'|'.join(controls) or '(?!)'}).", re.DOTALL)
+        self.chat_template = ChatTemplate(self.template, self._render)
 
     def require_same_tokens(self, draft_folder: Path) -> None:
         if Prompter(draft_folder)._tokenizer.get_vocab() != self._tokenizer.get_vocab():
@@ -41,30 +54,42 @@ class Prompter:
             return tokens[1:] if tokens[1:2] == tokens[:1] else tokens  # the caller wrote the start token already
         return tokens
 
-    def encode_chat(
-        self, messages: list[dict[str, Any]], add_generation_prompt: bool, continue_final: bool
-    ) -> list[int]:
-        """Control tokens in the messages stay text."""
+    def encode_chat(self, conversation: Conversation) -> tuple[list[int], Markup]:
+        """The prompt, in which control tokens from the request stay text, and the markup to expect in the reply."""
         if not self.template:
             raise ApiError(
                 "This model has no chat template. Use /v1/completions, or start the server with --chat-template FILE.",
-                "messages",
+                conversation.param,
             )
-        if not self._knows_developer:
-            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        if taken := conversation.variables.keys() & {*RESERVED_VARIABLES, *self._tokenizer.special_tokens_map}:
+            raise ApiError(f"`chat_template_kwargs` cannot set `{min(taken)}`.", "chat_template_kwargs")
         try:
-            tokens: list[int] = self._tokenizer.apply_chat_template(
-                messages,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final,
-                sanitize_control_tokens=True,
-                return_dict=False,
-            )
+            text = self.chat_template.render(conversation)
+        except ApiError as error:
+            raise ApiError(error.message, conversation.param) from error
+        tokens = encode_marked_chat(self._tokenizer, text) if BREAK in text else self.encode(text, False)
+        return tokens, self.chat_template.markup(conversation, text)
+
+    def _render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
+        try:
+            given = self._tokenizer.special_tokens_map | self._as_text(variables)
+            return str(render_jinja_template([self._as_text(messages)], chat_template=self.template, **given)[0][0])
         except TemplateSyntaxError as error:
             raise StartupError(f"line {error.lineno} of the chat template: {error.message}") from error
-        except (TemplateError, ValueError, TypeError) as error:
-            raise ApiError(f"The model's chat template refused these messages: {error}", "messages") from error
-        return tokens
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise ApiError(f"The model's chat template refused these messages: {str(error)[:1000]}") from error
+
+    def _as_text(self, value: Any) -> Any:
+        """Breaks each control token apart.
+
+        transformers' own `sanitize_control_tokens` would leave keys as they are, and its marks stand around a token,
+        which is whole again once a template has escaped them.
+        """
+        if isinstance(value, str):
+            return self._control_start.sub(rf"\g<0>{BREAK}", value)
+        if isinstance(value, dict):
+            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
+        return list(map(self._as_text, value)) if isinstance(value, list) else value
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=False))

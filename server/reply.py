@@ -23,7 +23,7 @@ class Writer(Protocol):
 
     streamed: bool
 
-    def opening(self) -> bytes: ...
+    def opening(self, usage: Usage) -> bytes: ...
     def event(self, event: Event) -> bytes: ...
     def closing(self, usage: Usage) -> bytes: ...
     def failure(self, error: ApiError) -> bytes: ...
@@ -65,12 +65,15 @@ class Reply(Response):
         generation, writer = self._generation, self._writer
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         # The opening waits for the first token, so that a client which times its first chunk times the model.
-        body = writer.opening()
+        body = b""
         try:
-            while events := await generation.read():
+            events = await generation.read()
+            body = writer.opening(generation.usage)
+            while events:
                 body += b"".join(map(writer.event, events))
                 await send({"type": "http.response.body", "body": body, "more_body": True})
                 body = b""
+                events = await generation.read()
             body = writer.closing(generation.usage)
         except ApiError as error:
             body += writer.failure(error)

@@ -1,6 +1,7 @@
 """The exact bytes that each token stands for."""
 
 import re
+from collections.abc import Callable
 from functools import cache
 
 from tokenizers import Tokenizer
@@ -18,11 +19,12 @@ class Vocabulary:
         added = tokenizer.get_added_tokens_decoder()
         self._special = {token: entry.content for token, entry in added.items() if entry.special}
         self.special_tokens = {content: token for token, content in self._special.items()}
+        self.added_tokens = {entry.content: token for token, entry in added.items()}
         # SentencePiece drops the space at the start of a text, so a token is always decoded after another.
         self._lead = tokenizer.encode("a", add_special_tokens=False).ids
         self._lead_length = len(tokenizer.decode(self._lead, skip_special_tokens=False))
         self.bytes_of = cache(self._bytes_of)
-        self.visible_bytes_of = cache(self._visible_bytes_of)
+        self.showing = cache(self._showing)
         self.name_of = cache(self._name_of)
 
     def _bytes_of(self, token: int) -> bytes:
@@ -37,8 +39,10 @@ class Vocabulary:
                 return bytes(BYTE_LEVEL_ALPHABET[character] for character in spelling)
         return text.encode()
 
-    def _visible_bytes_of(self, token: int) -> bytes:
-        return b"" if token in self._special else self.bytes_of(token)
+    def _showing(self, tags: tuple[str, ...]) -> Callable[[int], bytes]:
+        """Like `bytes_of`, but it hides every special token that is no part of these tags."""
+        hidden = {token for token, content in self._special.items() if not any(content in tag for tag in tags)}
+        return cache(lambda token: b"" if token in hidden else self.bytes_of(token))
 
     def _name_of(self, token: int) -> str:
         """How logprobs show a token. Parts of characters are written as OpenAI does, which keeps them distinct."""

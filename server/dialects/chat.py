@@ -1,78 +1,82 @@
 """/v1/chat/completions"""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from scheduler.messages import MAX_TOP_LOGPROBS
-from server import limits
 from server.body import Fields, parse
+from server.conversation.turns import Conversation, PastCall, Turn, arguments_object
+from server.dialects.conversations import MANY, Content, Effort, conversation_request, missing, text_of
 from server.dialects.openai import OpenAIFields, OpenAIWriter, finite
+from server.dialects.tools import ToolFields
 from server.errors import ApiError, unsupported
-from server.events import Event, Finish, GenerationRequest, Text, TokenLogprob
+from server.events import Arguments, Call, Event, Finish, GenerationRequest, Reasoning, Text, TokenLogprob, Usage
 from server.model import ServedModel
 
 
-class Part(Fields):
-    type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
+class CalledFunction(Fields):
+    name: str
+    arguments: Any = ""
 
-    def as_text(self, param: str) -> str:
-        if self.type not in ("text", "input_text", "output_text", "refusal"):
-            raise unsupported(param, f"Content of type `{self.type[:100]}`")
-        text = self.refusal if self.type == "refusal" else self.text
-        if text is None:
-            raise ApiError(f"`{param}` has no text.", param)
-        return text
+
+class ToolCall(Fields):
+    id: str = ""
+    function: CalledFunction
+
+    def as_call(self, param: str) -> PastCall:
+        given = self.function.arguments
+        if not isinstance(given, str | dict):
+            raise ApiError(f"`{param}.function.arguments` must be a JSON object or its text.", param, "invalid_value")
+        return PastCall(self.id, self.function.name, arguments_object(given) if isinstance(given, str) else given)
 
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Part] | None = Field(None, max_length=limits.MESSAGES, fail_fast=True)
+    content: Content | None = None
     name: str | None = None
-    tool_call_id: str | None = None
-    tool_calls: Any = None
+    reasoning: str = ""
+    reasoning_content: str = ""
+    tool_calls: Annotated[list[ToolCall], MANY] = Field([])
+    tool_call_id: str = ""
     function_call: Any = None
     audio: Any = None
 
-    @field_validator("content", mode="before")
-    @classmethod
-    def _text_or_parts(cls, content: Any) -> Any:
-        parts = [content] if isinstance(content, str | dict) else content
-        if not isinstance(parts, list):
-            raise ValueError("Input should be a string or a list of parts")
-        return [{"text": part} if isinstance(part, str) else part for part in parts]
-
-    def for_template(self, param: str) -> dict[str, Any]:
-        for name in ("tool_calls", "function_call", "audio"):
+    def as_turn(self, param: str) -> Turn:
+        for name in ("function_call", "audio"):
             if getattr(self, name):
                 raise unsupported(f"{param}.{name}")
         if self.content is None and self.role != "assistant":
-            raise ApiError(f"`{param}.content` is missing.", f"{param}.content", "missing_required_parameter")
-        text = "\n".join(part.as_text(f"{param}.content[{index}]") for index, part in enumerate(self.content or []))
-        return {"role": self.role, "content": text, "name": self.name, "tool_call_id": self.tool_call_id}
+            raise missing(f"{param}.content")
+        if self.tool_calls and self.role != "assistant":
+            raise ApiError("Only an assistant's message can have `tool_calls`.", f"{param}.tool_calls")
+        text = text_of(self.content, f"{param}.content")
+        calls = [call.as_call(f"{param}.tool_calls[{index}]") for index, call in enumerate(self.tool_calls)]
+        return Turn(self.role, text, self.reasoning or self.reasoning_content, calls, self.tool_call_id, self.name)
 
 
-class Conversation(Fields):
-    messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
+class ChatFields(OpenAIFields, ToolFields):
+    messages: Annotated[list[Message], MANY] = Field(min_length=1)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-
-    def encode(self, model: ServedModel) -> list[int]:
-        if self.continue_final_message and self.add_generation_prompt:
-            message = "`continue_final_message` and `add_generation_prompt` cannot both be true."
-            raise ApiError(message, "continue_final_message")
-        messages = [message.for_template(f"messages[{index}]") for index, message in enumerate(self.messages)]
-        model.check_characters(sum(len(text) for each in messages for text in each.values() if text), "messages")
-        new_turn = not self.continue_final_message and self.add_generation_prompt is not False
-        return model.prompter.encode_chat(messages, new_turn, self.continue_final_message)
-
-
-class ChatFields(OpenAIFields, Conversation):
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
+
+    def as_conversation(self) -> Conversation:
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "`continue_final_message` and `add_generation_prompt` cannot both be true."
+            raise ApiError(message, "continue_final_message")
+        return Conversation(
+            [message.as_turn(f"messages[{index}]") for index, message in enumerate(self.messages)],
+            tools=self.toolbox(),
+            effort=self.reasoning_effort,
+            variables=self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final=self.continue_final_message,
+        )
 
 
 class ChatWriter(OpenAIWriter):
@@ -80,7 +84,7 @@ class ChatWriter(OpenAIWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def opening(self) -> bytes:
+    def opening(self, usage: Usage) -> bytes:
         delta = {"role": "assistant", "content": ""}
         return b"".join(
             self.chunk({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
@@ -88,15 +92,36 @@ class ChatWriter(OpenAIWriter):
         )
 
     def streamed_choice(self, event: Event) -> dict[str, Any]:
-        if isinstance(event, Finish):
-            return {"index": event.index, "delta": {}, "logprobs": None, "finish_reason": event.reason}
-        logprobs = self._logprobs(event.logprobs) if event.logprobs else None
-        return {"index": event.index, "delta": {"content": event.text}, "logprobs": logprobs, "finish_reason": None}
+        logprobs = reason = None
+        delta: dict[str, Any]
+        if isinstance(event, Text):
+            delta, logprobs = {"content": event.text}, self._logprobs(event.logprobs) if event.logprobs else None
+        elif isinstance(event, Reasoning):
+            delta = _reasoning(event.text)
+        elif isinstance(event, Arguments):
+            delta = {"tool_calls": [{"index": event.number, "function": {"arguments": event.text}}]}
+        elif isinstance(event, Call):
+            delta = {"tool_calls": [{"index": event.number, **_call(event, "")}]}
+        else:
+            delta, reason = {}, event.reason
+        return {"index": event.index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
-    def whole_choice(self, text: Text, finish: Finish) -> dict[str, Any]:
+    def whole_choice(self, text: Text, others: list[Event], finish: Finish) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": text.text, "refusal": None}
+        if thought := "".join(event.text for event in others if isinstance(event, Reasoning)):
+            message |= _reasoning(thought)
+        calls: list[tuple[Call, list[str]]] = []
+        for event in others:
+            if isinstance(event, Call):
+                calls.append((event, []))
+            elif isinstance(event, Arguments):
+                calls[-1][1].append(event.text)
+        if calls:
+            message["content"] = text.text or None
+            message["tool_calls"] = [_call(call, "".join(fragments)) for call, fragments in calls]
         return {
             "index": text.index,
-            "message": {"role": "assistant", "content": text.text, "refusal": None},
+            "message": message,
             "logprobs": None if text.logprobs is None else self._logprobs(text.logprobs),
             "finish_reason": finish.reason,
         }
@@ -114,6 +139,14 @@ class ChatWriter(OpenAIWriter):
         return {"token": self.vocabulary.name_of(token), "logprob": finite(logprob), "bytes": list(data)}
 
 
+def _reasoning(text: str) -> dict[str, Any]:
+    return {"reasoning": text, "reasoning_content": text}  # clients read one or the other
+
+
+def _call(call: Call, arguments: str) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
 def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, ChatWriter]:
     fields = parse(body, ChatFields)
     model.check_name(fields.model)
@@ -124,6 +157,6 @@ def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, ChatW
     if fields.token_limit == 0:
         param = "max_tokens" if fields.max_completion_tokens is None else "max_completion_tokens"
         raise ApiError(f"`{param}` must be at least 1 in a chat.", param, "invalid_value")
-    sampling = fields.sampling(model, fields.top_logprobs if fields.logprobs else None)
-    prompt = fields.prompt(model, sampling, fields.encode(model), "messages", fields.token_limit)
-    return fields.request([prompt]), ChatWriter(fields, model, fields.n, fields.logprobs)
+    logprobs = fields.top_logprobs if fields.logprobs else None
+    request = conversation_request(fields, model, fields.as_conversation(), fields.token_limit, logprobs)
+    return request, ChatWriter(fields, model, fields.n, fields.logprobs)

@@ -3,17 +3,20 @@
 from typing import Annotated, Any
 
 from msgspec.structs import replace
-from pydantic import Field, PlainValidator
+from pydantic import Field, PlainValidator, model_validator
 
 from scheduler.messages import MAX_TOP_LOGPROBS
 from server import limits
 from server.body import parse
-from server.dialects.openai import OpenAIFields, OpenAIWriter, finite
+from server.dialects.openai import OpenAIFields, OpenAIWriter, finite, refuse_unsupported
 from server.errors import ApiError
 from server.events import Event, Finish, GenerationRequest, Text, TokenLogprob
 from server.model import ServedModel
 
 DEFAULT_MAX_TOKENS = 16
+
+Batch = list[str | list[int]]
+ONLY_IN_CHAT = {"chat_template_kwargs": (), "reasoning_effort": ("none",), "tool_choice": ("auto",), "tools": ()}
 
 
 def _is_prompt(value: Any) -> bool:
@@ -29,10 +32,20 @@ def _as_batch(value: Any) -> list[str | list[int]]:
 
 
 class CompletionFields(OpenAIFields):
-    prompts: Annotated[list[str | list[int]], PlainValidator(_as_batch)] = Field(alias="prompt")
+    prompts: Annotated[Batch, PlainValidator(_as_batch, json_schema_input_type=str | list[int] | Batch)] = Field(
+        alias="prompt"
+    )
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
     add_special_tokens: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_chat_fields(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            no_calls = {"tools": None, "tool_choice": None} if data.get("tool_choice") == "none" else {}
+            refuse_unsupported(data | no_calls, ONLY_IN_CHAT)
+        return data
 
 
 class CompletionWriter(OpenAIWriter):
@@ -42,10 +55,11 @@ class CompletionWriter(OpenAIWriter):
     def streamed_choice(self, event: Event) -> dict[str, Any]:
         if isinstance(event, Finish):
             return {"index": event.index, "text": "", "logprobs": None, "finish_reason": event.reason}
+        assert isinstance(event, Text)  # a completion has no markup
         logprobs = None if event.logprobs is None else self._logprobs(event.logprobs)
         return {"index": event.index, "text": event.text, "logprobs": logprobs, "finish_reason": None}
 
-    def whole_choice(self, text: Text, finish: Finish) -> dict[str, Any]:
+    def whole_choice(self, text: Text, others: list[Event], finish: Finish) -> dict[str, Any]:
         return self.streamed_choice(text) | {"finish_reason": finish.reason}
 
     def _logprobs(self, entries: list[TokenLogprob]) -> dict[str, Any]:

@@ -24,7 +24,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "bad_words": (),
     "chat_template": (),
-    "chat_template_kwargs": (),
     "documents": (),
     "function_call": ("none", "auto"),
     "functions": (),
@@ -38,19 +37,20 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "moderation": (),
     "prompt_embeds": (),
-    "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
     "return_token_ids": (),
     "return_tokens_as_token_ids": (),
-    "structured_outputs": (),
     "suffix": (),
-    "tool_choice": ("none", "auto"),
-    "tools": (),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (),
     "verbosity": ("medium",),
 }
+
+
+def refuse_unsupported(data: dict[str, Any], lacking: dict[str, tuple[Any, ...]]) -> None:
+    for name, harmless in lacking.items():
+        if data.get(name) and data[name] not in harmless:
+            raise unsupported(name)
 
 
 class StreamOptions(Fields):
@@ -69,10 +69,7 @@ class OpenAIFields(SamplingFields):
     @classmethod
     def _refuse_unsupported(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            for name, harmless in UNSUPPORTED.items():
-                unusable = name == "tools" and data.get("tool_choice") == "none"
-                if data.get(name) and data[name] not in harmless and not unusable:
-                    raise unsupported(name)
+            refuse_unsupported(data, UNSUPPORTED)
             for name in ("prompt_logprobs", "web_search_options"):  # zero and an empty object turn these on
                 if data.get(name) is not None:
                     raise unsupported(name)
@@ -117,12 +114,13 @@ class OpenAIWriter(ABC):
     def streamed_choice(self, event: Event) -> dict[str, Any]: ...
 
     @abstractmethod
-    def whole_choice(self, text: Text, finish: Finish) -> dict[str, Any]: ...
+    def whole_choice(self, text: Text, others: list[Event], finish: Finish) -> dict[str, Any]:
+        """`others` are the choice's events of thinking and calls."""
 
     def chunk(self, choice: dict[str, Any]) -> bytes:
         return self._before + json.encode(choice) + self._after
 
-    def opening(self) -> bytes:
+    def opening(self, usage: Usage) -> bytes:
         return b""
 
     def event(self, event: Event) -> bytes:
@@ -138,15 +136,18 @@ class OpenAIWriter(ABC):
     def whole(self, events: list[Event], usage: Usage) -> dict[str, Any]:
         texts: list[list[str]] = [[] for _ in range(self.choices)]
         logprobs: list[list[TokenLogprob]] = [[] for _ in range(self.choices)]
+        others: list[list[Event]] = [[] for _ in range(self.choices)]
         choices = {}
         for event in events:
             index = event.index
             if isinstance(event, Text):
                 texts[index].append(event.text)
                 logprobs[index] += event.logprobs or ()
-            else:
+            elif isinstance(event, Finish):
                 text = Text(index, "".join(texts[index]), logprobs[index] if self.with_logprobs else None)
-                choices[index] = self.whole_choice(text, event)
+                choices[index] = self.whole_choice(text, others[index], event)
+            else:
+                others[index].append(event)
         return self._envelope | {"choices": [choices[index] for index in sorted(choices)], "usage": usage_body(usage)}
 
 
@@ -161,6 +162,7 @@ def usage_body(usage: Usage) -> dict[str, Any]:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 

@@ -12,6 +12,7 @@ from model_runner.settings import StartupError
 from scheduler.messages import Sampling
 from server import limits
 from server.body import Fields, explain
+from server.dialects.structured import StructuredFields
 from server.errors import ApiError, context_exceeded
 from server.events import GenerationRequest, Prompt
 from server.model import ServedModel
@@ -41,7 +42,7 @@ def model_defaults(model: ServedModel) -> Distribution:
         raise StartupError(f"the model's generation config: {explain(error).message}") from error
 
 
-class SamplingFields(Distribution):
+class SamplingFields(Distribution, StructuredFields):
     n: int = Field(1, ge=1, le=limits.CHOICES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
@@ -55,7 +56,7 @@ class SamplingFields(Distribution):
     skip_special_tokens: bool = True
     cache_salt: str = ""
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=StopString | list[StopString])
     @classmethod
     def _one_stop_or_many(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
@@ -120,5 +121,6 @@ class SamplingFields(Distribution):
             include_stop=self.include_stop_str_in_output,
             skip_special_tokens=self.skip_special_tokens,
             echo=echo,
+            grammar=self.answer_grammar(),
             cache_scope=hashlib.sha256(self.cache_salt.encode()).digest() if self.cache_salt else b"",
         )

@@ -30,7 +30,7 @@ def tokenize(body: bytes, model: ServedModel) -> dict[str, Any]:
     if (fields.prompt is None) == (fields.messages is None):
         raise ApiError("Give either `prompt` or `messages`.", "prompt")
     if fields.prompt is None:
-        tokens = parse(body, ChatFields).encode(model)  # read as a chat, so that the count is the chat's
+        tokens = model.encode_conversation(parse(body, ChatFields).as_conversation())[0]
     else:
         tokens = model.encode(fields.prompt, fields.add_special_tokens)
     names = list(map(model.prompter.vocabulary.name_of, tokens)) if fields.return_token_strs else None

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ from tests.conftest import MODEL, running_server
 PARROT = "tests.server.parrot"
 LLAMA_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
-    "{% if m.role == 'tool' %}{{ raise_exception('No tools here') }}{% endif %}"
+    "{% if m.content == 'Refuse' %}{{ raise_exception('Not here') }}{% endif %}"
     "{% if m.role in ['system', 'user', 'assistant'] %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endif %}"
     "{% endfor %}"
 )
@@ -70,3 +71,19 @@ def sentencepiece_parrot(sentencepiece_folder):
     with running_server("--max-model-len", 1_000_000, model=sentencepiece_folder, module=PARROT) as server:
         yield server
         assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="session")
+def guarded(sentencepiece_folder, tmp_path_factory):
+    """A parrot with three keys, two slots, a short queue and short patience. Its `http` sends no key."""
+    keys = tmp_path_factory.mktemp("keys") / "keys"
+    keys.write_bytes(b"\xef\xbb\xbf# staff\r\n\r\n  sk-carol \r\n")
+    flags = ["--api-key", "sk-alice", "--api-key", "sk-bob", "--api-key-file", keys, "--log-format", "json"]
+    flags += ["--allowed-origins", "https://App.example:443/", "--sse-ping-seconds", 0.05]
+    flags += ["--max-model-len", 1_000_000, "--max-num-seqs", 2, "--max-queued-requests", 3]
+    limits = {"HEADER_SECONDS": 1, "BODY_SECONDS": 2, "READER_SECONDS": 0.5, "PENDING_BODY_BYTES": 1 << 20}
+    env = os.environ | {"PARROT_LIMITS": json.dumps(limits)}
+    with running_server(*flags, model=sentencepiece_folder, module=PARROT, env=env) as server:
+        yield server
+        assert "Traceback" not in server.log
+        assert "sk-" not in server.log

@@ -24,7 +24,8 @@ def test_c13_nulls_and_unknown_keys(parrot, path):
 @pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])
 def test_c14_text_parts(parrot, role):
     parts = [{"type": "text", "text": "first"}, {"type": "text", "text": "second"}]
-    assert "\nfirst\nsecond<|im_end|>" in rendered(parrot, [{"role": role, "content": parts}])
+    end = "\n</tool_response>" if role == "tool" else "<|im_end|>"
+    assert "\nfirst\nsecond" + end in rendered(parrot, [{"role": role, "content": parts}])
 
 
 def test_c15_developer_is_system(parrot, sentencepiece_parrot):
@@ -92,9 +93,8 @@ def test_continue_final_message(parrot):
 
 
 def test_a_template_can_refuse(sentencepiece_parrot):
-    assert (
-        "No tools here" in refusal(sentencepiece_parrot, CHAT, messages=[{"role": "tool", "content": "1"}])["message"]
-    )
+    error = refusal(sentencepiece_parrot, CHAT, messages=[{"role": "user", "content": "Refuse"}])
+    assert ("Not here" in error["message"], error["param"]) == (True, "messages")
 
 
 @ENDPOINTS
@@ -153,8 +153,8 @@ def test_a_bad_prompt_is_refused_by_name(parrot, path, body, param):
 @pytest.mark.parametrize(
     "fields, param",
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"functions": [{"name": "f"}]}, "functions"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"structured_outputs": {"regex": "a"}}, "structured_outputs"),
         ({"best_of": 3}, "best_of"),
@@ -162,7 +162,7 @@ def test_a_bad_prompt_is_refused_by_name(parrot, path, body, param):
         ({"prompt_logprobs": 0}, "prompt_logprobs"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]}, "messages[0].tool_calls"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0].function_call"),
     ],
 )
 def test_a_missing_feature_is_refused_by_name(parrot, fields, param):

@@ -42,7 +42,7 @@ def generate(vocabulary, tokens, stops, group):
 def test_every_token_reads_as_the_tokenizer_decodes_it(tokenizer):
     vocabulary = Vocabulary(tokenizer)
     for token in range(tokenizer.get_vocab_size()):
-        assert vocabulary.visible_bytes_of(token).decode(errors="replace") == tokenizer.decode([token])
+        assert vocabulary.showing(())(token).decode(errors="replace") == tokenizer.decode([token])
 
 
 def test_text_usage_and_logprobs_end_at_the_stop_whatever_the_grouping(any_tokenizer):

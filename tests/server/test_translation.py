@@ -5,6 +5,7 @@ import json
 import pytest
 
 from model_runner.settings import RunnerInfo, StartupError
+from server.conversation.turns import Conversation, Turn
 from server.dialects import chat, completions
 from server.dialects.sampling import model_defaults
 from server.errors import ApiError
@@ -54,7 +55,7 @@ def test_a_model_with_no_chat_template(own_folder, tmp_path):
     template = tmp_path / "own.jinja"
     template.write_text("{% if messages[0].role == 'developer' %}a{% endif %}")
     prompter = load(own_folder, template=template).prompter
-    assert prompter.decode(prompter.encode_chat([{"role": "developer", "content": ""}], True, False)) == "a"
+    assert prompter.decode(prompter.encode_chat(Conversation([Turn("developer")]))[0]) == "a"
 
     template.write_text("\n{% if %}")
     with pytest.raises(StartupError, match="line 2 of the chat template"):

@@ -1,0 +1,143 @@
+"""The grammar of a whole reply: free thinking, and then calls or an answer that fit their schemas."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from server.conversation.markup import AFTER_NAME, Markup, ThinkingTags
+from server.conversation.turns import Function
+from server.conversation.xml_values import Parameter
+from server.grammar import Grammar, rules
+
+GAP = r"/[ \n]{0,4}/"
+MOST_XML_PARAMETERS = 64  # each may need its own copy of the schema
+# With no other keywords than these, an object can be written out one parameter at a time.
+FLAT_OBJECT = {"type", "properties", "required", "additionalProperties", "title", "description"}
+FLAT_OBJECT |= {"$schema", "$defs", "definitions"}
+
+
+def reply_grammar(
+    markup: Markup, call_required: bool, answer: tuple[str, str] | None, added_tokens: Mapping[str, int]
+) -> Grammar | None:
+    """`answer` is the rule for a reply that calls nothing, with the field that asks for it."""
+    strict = any(function.strict for function in markup.functions.values())
+    if not (call_required or strict or answer):
+        return None
+    writer = GrammarWriter(markup, added_tokens)
+    if call_required:
+        body, param = writer.calls(), "tools"
+    elif answer and markup.functions:
+        body, param = f"({writer.calls()} | {writer.rule(answer[0])})", "tools"
+    elif answer:
+        body, param = writer.rule(answer[0]), answer[1]
+    else:
+        body, param = writer.text_or_calls(), "tools"
+    thought = writer.thought(markup.thinking) if markup.thinking else ""
+    return Grammar("\n".join([f"start: {thought}{body}", *writer.lines]), param)
+
+
+class GrammarWriter:
+    """Writes calls just as the model's template would, so that most of their markup is forced and costs no step."""
+
+    def __init__(self, markup: Markup, added_tokens: Mapping[str, int]) -> None:
+        self.lines: list[str] = []
+        self._markup = markup
+        self._format = markup.format
+        self._added_tokens = added_tokens
+
+    def rule(self, body: str, kind: str = "r{}") -> str:
+        head = kind.format(len(self.lines))
+        self.lines.append(f"{head}: {body}")
+        return head.removesuffix("[lazy]")
+
+    def thought(self, tags: ThinkingTags) -> str:
+        rest = f"{self._text_through(tags.close)} {GAP}"
+        return f"{rest} " if self._markup.starts_thinking else f"({self._tag(tags.open)} {rest})? "
+
+    def calls(self, opening: str | None = None) -> str:
+        format, many = self._format, self._markup.parallel
+        call = self.rule(" | ".join(map(self._call, self._markup.functions.values())))
+        if not format.open:
+            return call
+        opening = opening or self._tag(format.open)
+        if format.listed:
+            return f'{opening} " "? "[" {call}' + f' (", " {call})*' * many + ' "]"'
+        if format.close:
+            call = f'"\\n" {call} "\\n" {self._tag(format.close)}'
+        between = '"\\n"' if format.close else ""
+        return f"{opening} {call}" + f" ({between} {self._tag(format.open)} {call})*" * many
+
+    def text_or_calls(self) -> str:
+        if self._format.open:
+            return f"({self._text_without(self._format.open)} | {self.calls(self._text_through(self._format.open))})"
+        # Any answer that the parser would not take for a call.
+        call_start = r'/\s*\[?\s*\{\s*"(name|type|id|arguments|parameters)"(?s:.*)/'
+        text = self.rule(f"{rules.ANY_TEXT} & ~{call_start}", "T{}")
+        return f"({text} | {self.calls()})"
+
+    def _tag(self, tag: str) -> str:
+        token = next((start for size in range(len(tag), 1, -1) if (start := tag[:size]) in self._added_tokens), "")
+        rest = tag.removeprefix(token)
+        return " ".join(filter(None, [token and rules.token(self._added_tokens[token]), rest and rules.literal(rest)]))
+
+    def _text_without(self, tag: str) -> str:
+        return self.rule(f"{rules.ANY_TEXT} & ~({rules.ANY_TEXT} {rules.literal(tag)} {rules.ANY_TEXT})", "T{}")
+
+    def _text_through(self, tag: str) -> str:
+        if tag in self._added_tokens:  # spelled out in other tokens, it would mislead the parser
+            return f"{self._text_without(tag)} {self._tag(tag)}"
+        return self.rule(f"{rules.ANY_TEXT} {rules.literal(tag)}", "r{}[lazy]")
+
+    def _call(self, function: Function) -> str:
+        schema = _closed(function.parameters)
+        if self._format.body == "xml":
+            parameters = self._xml_parameters(function, schema) or f'{self._json(function, schema)} "\\n"'
+            return rules.literal(f"<function={function.name}>\n") + f' {parameters} "</function>"'
+        if self._format.body == "named":
+            return f"{rules.literal(function.name)} {self._tag(AFTER_NAME)} {self._json(function, schema)}"
+        head = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{self._format.arguments_key}": '
+        return f'{rules.literal(head)} {self._json(function, schema)} "}}"'
+
+    def _json(self, function: Function, schema: dict[str, Any]) -> str:
+        return self.rule(rules.json_value(schema, lenient=not function.strict))
+
+    def _xml_parameters(self, function: Function, schema: dict[str, Any]) -> str | None:
+        """None if the schema is more than a list of parameters. The arguments are then written as one JSON object."""
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        flat = schema.keys() <= FLAT_OBJECT and schema.get("additionalProperties") is False and _is_listed(schema)
+        if not flat or len(properties) > MOST_XML_PARAMETERS or any(">" in name for name in properties):
+            return None
+        parts = []
+        for name, own in properties.items():
+            parameter = Parameter(schema, name)
+            if not isinstance(own, dict):
+                return None
+            if parameter.is_free_text:
+                value = self._text_through("</parameter>")
+            elif parameter.is_word:
+                value = rules.one_of(f"{word or 'null'}\n</parameter>" for word in parameter.choices)
+            else:
+                value = f'{self._json(function, _with_root(own, schema))} "\\n</parameter>"'
+            opening = rules.literal(f"<parameter={name}>\n")
+            parts.append(f'({opening} {value} "\\n")' + "?" * (name not in required))
+        return " ".join(parts) or " "
+
+
+def _is_listed(schema: dict[str, Any]) -> bool:
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    return isinstance(properties, dict) and isinstance(required, list) and set(map(str, required)) <= properties.keys()
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """A function takes an object, and only the parameters that it lists unless it says otherwise."""
+    listed = "properties" in schema and schema.keys() <= FLAT_OBJECT and _is_listed(schema)
+    return {"type": "object"} | ({"additionalProperties": False} if listed else {}) | schema
+
+
+def _with_root(part: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
+    """A part of a schema as a document of its own, in which its references still resolve."""
+    if '"$ref"' not in json.dumps(part):
+        return part
+    whole = json.dumps({"allOf": [part], "$defs": {"root": root}})
+    return dict(json.loads(re.sub(r'(?<!\\)"\$ref": "#', '"$ref": "#/$defs/root', whole)))

@@ -1,0 +1,253 @@
+"""Anthropic's /v1/messages and /v1/messages/count_tokens"""
+
+import uuid
+from typing import Annotated, Any, Literal
+
+from msgspec import json
+from pydantic import Field, model_validator
+
+from server import limits
+from server.body import Fields, parse
+from server.conversation.turns import Conversation, Function, PastCall, Turn, arguments_object, join_turns
+from server.dialects.blocks import Block, BlockWriter
+from server.dialects.conversations import (
+    MANY,
+    TEXT_OR_PARTS,
+    Content,
+    Effort,
+    FunctionFields,
+    Part,
+    conversation_request,
+    missing,
+    text_of,
+    toolbox,
+)
+from server.dialects.openai import MOST_TOKENS, refuse_unsupported
+from server.dialects.sampling import SamplingFields, StopString
+from server.dialects.structured import ResponseFormat
+from server.errors import ApiError, unsupported
+from server.events import Event, GenerationRequest, Reasoning, Usage
+from server.model import ServedModel
+
+BILLING_HEADER = "x-anthropic-billing-header:"  # changes with each request, and would defeat the prefix cache
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {"container": (), "mcp_servers": (), "n": (1,)}
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+class ContentBlock(Part):
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: dict[str, Any] = Field({})
+    tool_use_id: str = ""
+    content: Content | None = None
+    is_error: bool = False
+
+
+class Message(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[ContentBlock], MANY, TEXT_OR_PARTS]
+
+    def as_turns(self, param: str) -> list[Turn]:
+        results, calls, texts, thoughts = [], [], [], []
+        for index, block in enumerate(self.content):
+            place = f"{param}.content[{index}]"
+            match block.type, self.role:
+                case "tool_result", "user":
+                    text = "Error: " * block.is_error + text_of(block.content, f"{place}.content")
+                    results.append(Turn("tool", text, call_id=block.tool_use_id))
+                case "tool_use", "assistant":
+                    if not block.name:
+                        raise missing(f"{place}.name")
+                    calls.append(PastCall(block.id, block.name, block.input))
+                case "thinking" | "redacted_thinking", "assistant":
+                    thoughts.append(block.thinking)
+                case "tool_result" | "tool_use" | "thinking", _:
+                    raise ApiError(f"A `{block.type}` block cannot be in a message of role `{self.role}`.", place)
+                case _:
+                    texts.append(block.as_text(place))
+        if self.role == "system":
+            texts = _without_billing(texts)
+        own = Turn(self.role, "\n".join(texts), "\n".join(thoughts), calls)
+        return [*results, own] if texts or not (results or self.role == "system") else results
+
+
+def _without_billing(texts: list[str]) -> list[str]:
+    kept = (text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text for text in texts)
+    return [text for text in kept if text]
+
+
+class Tool(FunctionFields):
+    type: str = "custom"
+
+    def as_function(self, param: str) -> Function:
+        if self.type != "custom":
+            raise unsupported(f"{param}.type", f"A tool of type `{self.type[:100]}`")
+        return super().as_function(param)
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Fields):
+    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+
+
+class OutputConfig(Fields):
+    effort: Effort | None = None
+    format: ResponseFormat | None = None
+
+
+class CountFields(Fields):
+    model: str | None = None
+    system: Content = Field([])
+    messages: Annotated[list[Message], MANY] = Field(min_length=1)
+    tools: list[Tool] = Field([], max_length=limits.FUNCTIONS, fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            refuse_unsupported(data, UNSUPPORTED)
+        return data
+
+    def as_conversation(self) -> Conversation:
+        system = _without_billing([part.as_text(f"system[{index}]") for index, part in enumerate(self.system)])
+        turns = [Turn("system", "\n".join(system))] if system else []
+        turns += [turn for index, each in enumerate(self.messages) for turn in each.as_turns(f"messages[{index}]")]
+        turns = join_turns(turns)
+        if turns and turns[-1] == Turn("assistant"):
+            turns.pop()
+        if not turns:
+            raise ApiError("`messages` has no content.", "messages")
+        functions = [tool.as_function(f"tools[{index}]") for index, tool in enumerate(self.tools)]
+        choice, thinks = self.tool_choice, self.thinking.type != "disabled"
+        mode = "required" if choice.type in ("any", "tool") else choice.type
+        names = [choice.name] if choice.type == "tool" else None
+        return Conversation(
+            turns,
+            tools=toolbox(functions, mode, names, parallel=not (names or choice.disable_parallel_tool_use)),
+            effort=self.output_config.effort if thinks else "none",
+            variables={"enable_thinking": thinks} | self.chat_template_kwargs,
+            continue_final=turns[-1].role == "assistant" and bool(turns[-1].text) and not turns[-1].calls,
+        )
+
+
+class MessageFields(CountFields, SamplingFields):
+    max_tokens: int | None = Field(None, ge=1, le=MOST_TOKENS)
+    stream: bool = False
+    stop: list[StopString] = Field([], alias="stop_sequences", max_length=limits.STOP_STRINGS, fail_fast=True)
+    output_format: ResponseFormat | None = None  # where the beta had it
+
+    def answer_rule(self) -> tuple[str, str] | None:
+        format = self.output_config.format or self.output_format
+        rule = format.rule("output_config.format") if format else None
+        return (rule, "output_config.format") if rule else super().answer_rule()
+
+
+class MessageWriter(BlockWriter):
+    def __init__(self, fields: MessageFields, model: ServedModel, request: GenerationRequest) -> None:
+        super().__init__(fields.stream)
+        self._delta = b""
+        whole_length = fields.max_tokens == request.prompts[0].max_tokens
+        self._at_length = "max_tokens" if whole_length else "model_context_window_exceeded"
+        self._envelope = {"id": "msg_" + uuid.uuid4().hex, "type": "message", "role": "assistant", "model": model.name}
+
+    def opening(self, usage: Usage) -> bytes:
+        return _event("message_start", message=self.body(usage) | {"usage": _usage(usage) | {"output_tokens": 0}})
+
+    def start(self, block: Block) -> bytes:
+        kind, key = ("thinking", "thinking") if block.kind is Reasoning else ("text", "text")
+        kind, key = ("input_json", "partial_json") if block.call else (kind, key)
+        empty = _event("content_block_delta", index=block.position, delta={"type": f"{kind}_delta", key: ""})
+        self._delta = empty.replace(b'""', b"%b")
+        return _event("content_block_start", index=block.position, content_block=_content(block))
+
+    def delta(self, text: str) -> bytes:
+        return self._delta % json.encode(text)
+
+    def stop(self, block: Block) -> bytes:
+        signature = {"type": "signature_delta", "signature": block.id}
+        signed = _event("content_block_delta", index=block.position, delta=signature)
+        return signed * (block.kind is Reasoning) + _event("content_block_stop", index=block.position)
+
+    def _ending(self) -> dict[str, Any]:
+        if not self.finish:
+            return {"stop_reason": None, "stop_sequence": None}
+        reason = {"length": self._at_length, "tool_calls": "tool_use"}.get(self.finish.reason)
+        sequence = None if reason else self.finish.stop_string
+        return {"stop_reason": reason or ("stop_sequence" if sequence else "end_turn"), "stop_sequence": sequence}
+
+    def body(self, usage: Usage) -> dict[str, Any]:
+        content = [_content(block) for block in self.blocks]
+        return self._envelope | {"content": content, **self._ending(), "usage": _usage(usage)}
+
+    def closing(self, usage: Usage) -> bytes:
+        return _event("message_delta", delta=self._ending(), usage=_usage(usage)) + _event("message_stop")
+
+    def failure(self, error: ApiError) -> bytes:
+        return _event("error", error=error_body(error)["error"])
+
+
+class ThoughtlessWriter(MessageWriter):
+    """For a model that thinks unasked. Such a client takes the first block for the answer."""
+
+    def event(self, event: Event) -> bytes:
+        return b"" if type(event) is Reasoning else super().event(event)
+
+
+def _event(name: str, **fields: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), json.encode({"type": name, **fields}))
+
+
+def _content(block: Block) -> dict[str, Any]:
+    if call := block.call:
+        id = "toolu_" + call.id.removeprefix("call_")
+        return {"type": "tool_use", "id": id, "name": call.name, "input": arguments_object(block.text)}
+    if block.kind is Reasoning:  # clients drop thinking that has no signature; nothing checks it
+        return {"type": "thinking", "thinking": block.text, "signature": block.id if block.pieces else ""}
+    return {"type": "text", "text": block.text}
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+    }
+
+
+def error_body(error: ApiError) -> dict[str, Any]:
+    kind = ERROR_TYPES.get(error.status) or ("api_error" if error.status >= 500 else "invalid_request_error")
+    # Anthropic's clients match on these words to learn that they should shorten their history.
+    message = "prompt is too long: " * (error.code == "context_length_exceeded") + error.message
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, MessageWriter]:
+    fields = parse(body, MessageFields)
+    model.check_name(fields.model)
+    request = conversation_request(fields, model, fields.as_conversation(), fields.max_tokens, cut_to_context=True)
+    unasked = fields.thinking.type == "disabled" and request.markup and request.markup.thinking
+    return request, (ThoughtlessWriter if unasked else MessageWriter)(fields, model, request)
+
+
+def count_tokens(body: bytes, model: ServedModel) -> dict[str, Any]:
+    fields = parse(body, CountFields)
+    model.check_name(fields.model)
+    return {"input_tokens": len(model.encode_conversation(fields.as_conversation())[0])}
