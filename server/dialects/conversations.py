@@ -27,7 +27,8 @@ def _as_parts(content: Any) -> Any:
     return [{"text": part} if isinstance(part, str) else part for part in parts]
 
 
-TEXT_OR_PARTS = BeforeValidator(_as_parts)
+def text_or_parts(parts: Any) -> BeforeValidator:
+    return BeforeValidator(_as_parts, json_schema_input_type=str | parts)
 
 
 class Part(Fields):
@@ -44,7 +45,7 @@ class Part(Fields):
         return text
 
 
-Content = Annotated[list[Part], MANY, TEXT_OR_PARTS]
+Content = Annotated[list[Part], MANY, text_or_parts(list[Part])]
 
 
 def text_of(parts: Iterable[Part] | None, param: str) -> str:

@@ -12,7 +12,6 @@ from server.conversation.turns import Conversation, Function, PastCall, Turn, ar
 from server.dialects.blocks import Block, BlockWriter
 from server.dialects.conversations import (
     MANY,
-    TEXT_OR_PARTS,
     Content,
     Effort,
     FunctionFields,
@@ -20,6 +19,7 @@ from server.dialects.conversations import (
     conversation_request,
     missing,
     text_of,
+    text_or_parts,
     toolbox,
 )
 from server.dialects.openai import MOST_TOKENS, refuse_unsupported
@@ -53,7 +53,7 @@ class ContentBlock(Part):
 
 class Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[ContentBlock], MANY, TEXT_OR_PARTS]
+    content: Annotated[list[ContentBlock], MANY, text_or_parts(list[ContentBlock])]
 
     def as_turns(self, param: str) -> list[Turn]:
         results, calls, texts, thoughts = [], [], [], []
