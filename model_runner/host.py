@@ -17,8 +17,8 @@ def allowed_cores() -> int:
     process = psutil.Process()
     threads = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(psutil.cpu_count() or 1)
     cores = min(len(threads), psutil.cpu_count(logical=False) or len(threads))
-    match _control("cpu.max"):
-        case [quota, period] if quota != "max":
+    match _control("cpu.max") or _control("cpu/cpu.cfs_quota_us") + _control("cpu/cpu.cfs_period_us"):
+        case [quota, period] if quota not in ("max", "-1"):
             return max(1, min(cores, math.floor(int(quota) / int(period))))
     return cores
 
@@ -26,9 +26,15 @@ def allowed_cores() -> int:
 def memory() -> tuple[int, int]:
     """Total and available bytes."""
     machine = psutil.virtual_memory()
-    match _control("memory.max"), _control("memory.stat"):
-        case [limit], ["anon", used, *_] if limit != "max":  # the rest of what is charged is mostly file cache
-            return min(machine.total, int(limit)), min(machine.available, int(limit) - int(used))
+    # Version 2 of cgroups, then version 1. What else is charged to a container is mostly file cache.
+    for limit_file, stat_file, used_name in (
+        ("memory.max", "memory.stat", "anon"),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ):
+        match _control(limit_file), _control(stat_file):
+            case [limit], stat if limit != "max":
+                used = int(stat[stat.index(used_name) + 1]) if used_name in stat else 0
+                return min(machine.total, int(limit)), min(machine.available, int(limit) - used)
     return machine.total, machine.available
 
 

@@ -1,5 +1,6 @@
 """The child process: a scheduler and a runner, driven over the socket that it inherits."""
 
+import ctypes
 import gc
 import os
 import select
@@ -9,14 +10,17 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from model_runner.settings import RunnerSettings, StartupError
 from scheduler.engine import Engine
 from scheduler.messages import Abort, Report
+from server.grammar.matcher import Matchers
 from server.wire import FrameReader, Loaded, LoadFailed, ToEngine, frame
 
 READ_BYTES = 1 << 16
+PR_SET_PDEATHSIG = 1
 
 
 class Channel:
@@ -28,6 +32,8 @@ class Channel:
         # The server alone decides when to stop, though a terminal or a supervisor signals both processes.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if sys.platform == "linux":  # ends even an engine that is frozen, and cannot run the thread below
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         threading.Thread(target=self._exit_with_server, daemon=True).start()
 
     @staticmethod
@@ -56,7 +62,7 @@ def run(channel: Channel, load: Callable[[RunnerSettings, Callable[[str], None]]
         except StartupError as error:
             channel.send(LoadFailed(str(error)))
             return
-        engine = Engine(runner, runner.speculation)
+        engine = Engine(runner, runner.speculation, Matchers(Path(settings.folder), runner.info.vocabulary).start)
         gc.freeze()  # or a full collection walks all of torch in the middle of a step
         channel.send(Loaded(runner.info))
         while True:

@@ -70,3 +70,18 @@ def test_a_container_s_limits_are_followed(tmp_path, monkeypatch):
     assert (host.allowed_cores(), host.memory()) == (1, (1_000_000, 100_000))
     with pytest.raises(StartupError, match="too little memory: the weights"):
         harness.random_runner(harness.architecture(), "cpu")
+
+
+@pytest.mark.parametrize("quota", [100_000, -1])
+def test_limits_under_the_first_version_of_cgroups(tmp_path, monkeypatch, quota):
+    monkeypatch.setattr(host, "CGROUP", tmp_path)
+    unlimited = host.allowed_cores()
+    for name, text in {
+        "cpu/cpu.cfs_quota_us": f"{quota}\n",
+        "cpu/cpu.cfs_period_us": "100000\n",
+        "memory/memory.limit_in_bytes": "1000000\n",
+        "memory/memory.stat": "cache 7\nrss 5\ntotal_rss 900000\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (host.allowed_cores(), host.memory()) == (1 if quota > 0 else unlimited, (1_000_000, 100_000))
