@@ -12,7 +12,8 @@ I64 = ir.IntType(64)
 
 read = types.ExternalFunction("read", types.int64(types.int32, types.int64, types.int64))
 write = types.ExternalFunction("write", types.int64(types.int32, types.int64, types.int64))
-sched_yield = types.ExternalFunction("sched_yield", types.int32())
+usleep = types.ExternalFunction("usleep", types.int32(types.int32))
+clock_gettime = types.ExternalFunction("clock_gettime", types.int32(types.int32, types.int64))
 
 
 @instruction

@@ -7,6 +7,7 @@ is done, so a thread that loses its core to the HTTP process delays nobody by mo
 import atexit
 import os
 import threading
+import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,14 +15,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, bind, native, standalone
-from model_runner.cpu.machine import address_of, atomic_add, atomic_load, atomic_store, call, read, sched_yield, write
+from model_runner.cpu.machine import (
+    address_of,
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    call,
+    clock_gettime,
+    read,
+    usleep,
+    write,
+)
 
 # The threads share a board of counters, each on a cache line of its own. These are their byte offsets.
 LINE = 128
 OPERATION, ITEMS = 0, 8  # what is being run; it cannot change while any item is out
-ROUND, DONE, SLEEPERS, RUNNING, ALARM, LEFT = (LINE * n for n in range(1, 7))  # LEFT: one line for each thread
-POLLS_PER_YIELD = 2000
-IDLE_YIELDS = 1000  # about a millisecond, which spans the Python between two steps
+ROUND, DONE, SLEEPERS, ALARM, LEFT = (LINE * n for n in range(1, 6))  # LEFT: one line for each thread
+CLOCK = 64  # within a thread's line: where it reads the time
+# A waiting thread spins this long, which outlasts an item and the Python between two steps, and then sleeps.
+# It must not yield instead: beside any busy process, Linux makes each yield cost a whole time slice.
+SPIN_NANOSECONDS = 400_000
+NAP_MICROSECONDS = 50
+MONOTONIC = time.CLOCK_MONOTONIC
 
 
 class Items(NamedTuple):
@@ -63,7 +78,6 @@ class Workers:
 
     def _stop(self) -> None:
         os.close(self._wake)
-        self._board[RUNNING // 8] = 0
         for helper in self._helpers:
             helper.join()
 
@@ -74,7 +88,6 @@ shared_workers = cache(Workers)
 @standalone
 def _lead(counters: Array, operations: Array, threads: int, wake: int) -> None:
     board = address_of(counters)
-    atomic_store(board + RUNNING, 1)
     for index in range(len(operations)):
         entry, record, count, per, times = operations[index]
         items = (atomic_load(count) + per - 1) // per * times
@@ -94,25 +107,22 @@ def _lead(counters: Array, operations: Array, threads: int, wake: int) -> None:
         _work(board, 0, threads)
         done = 0
         while done < items:
-            done = _poll(board + DONE, done)
-    atomic_store(board + RUNNING, 0)
+            if not _changes(board + DONE, done, board + LEFT + CLOCK):
+                usleep(NAP_MICROSECONDS)  # frees this core for the thread that is behind
+            done = atomic_load(board + DONE)
 
 
 @standalone
 def _serve(counters: Array, thread: int, threads: int, sleep: int) -> None:
-    board, seen, idle = address_of(counters), 0, 0
+    board, seen = address_of(counters), 0
     while True:
-        latest = _poll(board + ROUND, seen)
-        if latest != seen:
-            seen, idle = latest, 0
+        if _changes(board + ROUND, seen, board + LEFT + thread * LINE + CLOCK):
+            seen = atomic_load(board + ROUND)
             _work(board, thread, threads)
-        elif idle < IDLE_YIELDS:
-            idle += 1 - atomic_load(board + RUNNING)
         else:
             atomic_add(board + SLEEPERS, 1)
             if read(sleep, board + ALARM, 1) == 0:
                 return
-            idle = 0
 
 
 @native
@@ -132,11 +142,15 @@ def _work(board: int, thread: int, threads: int) -> None:
 
 
 @native
-def _poll(counter: int, seen: int) -> int:
-    """Wait briefly for a new value. If none comes, offer the core to whoever else wants it."""
-    for _ in range(POLLS_PER_YIELD):
-        value: int = atomic_load(counter)
-        if value != seen:
-            return value
-    sched_yield()
-    return seen
+def _changes(counter: int, seen: int, clock: int) -> bool:
+    deadline = _nanoseconds(clock) + SPIN_NANOSECONDS
+    while atomic_load(counter) == seen:
+        if _nanoseconds(clock) > deadline:
+            return False
+    return True
+
+
+@native
+def _nanoseconds(clock: int) -> int:
+    clock_gettime(MONOTONIC, clock)
+    return int(atomic_load(clock) * 10**9 + atomic_load(clock + 8))
