@@ -112,6 +112,23 @@ def is_catalogue_entry(text: str) -> bool:
     return msgspec.json.decode(text, type=dict).keys() == CATALOGUE_FIELDS.keys()
 
 
+def work_done(replies: list[Reply], read: tuple[int, ...], written: tuple[int, ...]) -> Figures:
+    """What the machine's limit is worked out from. Only a server that says what it took from its cache has these."""
+    details = [reply.usage.get("prompt_tokens_details") for reply in replies]
+    if not all(details):
+        return {}
+    cached, prompt, end = (
+        np.array([each["cached_tokens"] for each in details]),
+        np.array(read),
+        np.add(read, written) - 1,
+    )
+    return {
+        "rows": float((end - cached).sum()),
+        "positions attended": float((end**2 - cached**2).sum() / 2),
+        "positions read": float((end**2 - prompt**2).sum() / 2),
+    }
+
+
 def measure(url: str, model: str, workload: Workload, api_key: str | None = None) -> Figures:
     started = time.perf_counter()
     try:
@@ -129,6 +146,7 @@ def measure(url: str, model: str, workload: Workload, api_key: str | None = None
     gaps = [later - earlier for reply in replies for earlier, later in itertools.pairwise(reply.arrivals)]
     totals = {"requests": len(replies), "input tokens": sum(read), "output tokens": sum(written)}
     figures = {"rate": totals[workload.counts] / seconds, "seconds": seconds, **totals}
+    figures |= work_done(replies, read, written)
     figures["tokens a chunk"] = sum(written) / (len(waits) + len(gaps))
     for name, samples in (("first", waits), ("gap", gaps)):
         figures |= {f"{name} p{rank}": 1000 * float(np.percentile(samples, rank)) for rank in (50, 99) if samples}

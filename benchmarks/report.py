@@ -10,6 +10,7 @@ Results = dict[str, dict[str, list[Figures | str]]]
 START_COLUMNS = {"ready": "Ready, s", "resident": "Resident, GB", "idle": "Idle, % of a core"}
 LOAD_COLUMNS = {
     "rate": "Rate",
+    "limit": "Limit",
     "first p50": "First token p50, ms",
     "first p99": "p99",
     "gap p50": "Gap p50, ms",

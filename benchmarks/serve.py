@@ -13,6 +13,7 @@ import sysconfig
 import time
 from pathlib import Path
 
+from benchmarks.chart import draw
 from benchmarks.client import Figures, ServerFailure, measure
 from benchmarks.report import Results, render
 from benchmarks.servers import Server, launch, resting_cost
@@ -34,6 +35,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--limit", type=int, help="send only this many of each workload's chats, as a quick check")
     add("--seed", type=int, help="of the prompts; default 0, or the time with --url, whose cache outlives a run")
     add("--json", type=Path, help="save every round's figures here")
+    add("--chart", type=Path, help="draw the rates beside the peers' in this SVG file")
+    add("--limits", action="store_true", help="measure this CPU too, and give the best rate that it allows")
     args = parser.parse_args(argv)
     if args.peers and not (args.peer_script and shutil.which(args.peer_script.absolute())):
         parser.error("--peers needs --peer-script, the path of an executable file")
@@ -82,6 +85,20 @@ def visit(server: Server, workloads: dict[str, Workload], args: argparse.Namespa
     return entries
 
 
+def add_limits(results: Results, workloads: dict[str, Workload], model: str) -> None:
+    from benchmarks.limits import measure_machine  # brings torch and Numba, which a client does not need
+    from model_runner.families import read_architecture
+    from server.download import find_model
+
+    machine, shapes = measure_machine(), read_architecture(str(find_model(model, None, with_weights=False)), None)
+    print(f"This CPU reaches {machine}.\n")
+    for entries in results.values():
+        for name in workloads.keys() & entries.keys():
+            for figures in entries[name]:
+                if isinstance(figures, dict) and "rows" in figures:
+                    figures["limit"] = machine.rate_limit(shapes, figures, workloads[name].concurrency)
+
+
 def main(argv: list[str] | None = None) -> int:
     args = parse_arguments(argv)
     servers = choose_servers(args)
@@ -94,7 +111,12 @@ def main(argv: list[str] | None = None) -> int:
         for server in servers[:: -1 if number % 2 else 1]:  # so that a drifting machine favours nobody
             for name, entry in visit(server, workloads, args).items():
                 results[server.name].setdefault(name, []).append(entry)
-    print(render(results, {name: load.counts for name, load in workloads.items()}, [peer.name for peer in peers]))
+    if args.limits:
+        add_limits(results, workloads, args.model)
+    units, peer_names = {name: str(load.counts) for name, load in workloads.items()}, [peer.name for peer in peers]
+    print(render(results, units, peer_names))
+    if args.chart:
+        args.chart.write_text(draw(results, units, peer_names, f"{args.model}: higher is better"), encoding="utf-8")
     if args.json:
         saved = {"model": args.model, "seed": args.seed, "limit": args.limit, "results": results}
         args.json.write_text(json.dumps(saved, indent=1))

@@ -1,0 +1,95 @@
+"""What this CPU can do at best, and what that allows a model."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from benchmarks.client import Figures
+from model_runner import host
+from model_runner.architecture import Architecture
+from model_runner.cpu.jit import Array, native
+from model_runner.cpu.memory import zeros
+from model_runner.cpu.products import Strips, multiply, strips_of
+from model_runner.cpu.simd import LANES, load, splat, store
+from model_runner.cpu.tile import GROUP, STREAMS, Format, host_instruction_sets, tile_addresses
+from model_runner.cpu.workers import Items, Program, shared_workers
+
+READ_BYTES = 1 << 30
+REPEATS = 2000
+
+
+@dataclass(frozen=True)
+class Machine:
+    bandwidth: float  # bytes a second
+    multiplies: float  # 16-bit multiply-adds a second
+
+    def __str__(self) -> str:
+        return f"{self.bandwidth / 1e9:.1f} GB/s and {self.multiplies / 1e9:.0f} billion 16-bit multiply-adds a second"
+
+    def step_seconds(self, model: Architecture, context: int) -> float:
+        """For one stream, which reads the weights that it uses and its keys and values, all in 16 bits."""
+        positions = sum(min(context, layer.window or context) for layer in model.layers)
+        return 2 * (weights_used(model) + 2 * positions * model.kv_heads * model.head_size) / self.bandwidth
+
+    def rate_limit(self, model: Architecture, figures: Figures, concurrency: int) -> float:
+        """The best rate for the work in `figures` with no drafts, if reading and multiplying overlapped perfectly."""
+        written, head = figures["output tokens"], model.vocabulary * model.hidden
+        per_position = 2 * len(model.layers) * model.head_size
+        products = figures["rows"] * (weights_used(model) - head) + written * head
+        products += figures["positions attended"] * per_position * model.heads
+        read = written / concurrency * weights_used(model) + figures["positions read"] * per_position * model.kv_heads
+        return figures["rate"] * figures["seconds"] / max(products / self.multiplies, 2 * read / self.bandwidth)
+
+
+def weights_used(model: Architecture) -> int:
+    """By one token: not the embeddings, unless they are also the head, nor the experts that it passes by."""
+    unused = 0 if model.tied_embeddings else model.vocabulary
+    if mixture := model.mixture:
+        unused += len(mixture.layers) * (mixture.experts - mixture.chosen) * 3 * mixture.intermediate
+    return model.parameters - unused * model.hidden
+
+
+def measure_machine() -> Machine:
+    """A plain sum over a gigabyte, and the product's inner loop on operands that stay in the first cache."""
+    threads, instructions = host.allowed_cores(), host_instruction_sets()[0]
+    parts = 64 * threads
+    data = zeros(STREAMS, parts, READ_BYTES // 4 // STREAMS // parts // LANES * LANES, huge_pages=True)
+    data[:] = 1
+    tiles, width, random = tile_addresses(instructions, Format(16)), instructions.columns, np.random.default_rng(0)
+    x = random.integers(-2000, 2000, (len(tiles), GROUP), np.int16)
+    words = zeros(1, GROUP // 2 // STREAMS, STREAMS, width, dtype=np.int32).transpose(2, 0, 1, 3)
+    words[:] = random.integers(0, 2000, words.shape) * 65537
+    out = zeros(threads, len(x), width)
+    operands = tiles, x, np.ones((len(x), GROUP), np.float32), strips_of(words, 16), out
+    return Machine(
+        data.nbytes / _best_seconds(threads, _read, parts, data, out),
+        parts * REPEATS * x.size * width / _best_seconds(threads, _multiply, parts, *operands),
+    )
+
+
+def _best_seconds(threads: int, kernel: Callable[..., None], items: int, *arguments: object) -> float:
+    program, times = Program(), []
+    program.add(kernel, Items(np.array([items])), *arguments)
+    for _ in range(15):
+        started = time.perf_counter()
+        shared_workers(threads).run(program)
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+@native
+def _read(item: int, thread: int, data: Array, out: Array) -> None:
+    total = splat(0)
+    for i in range(0, data.shape[2], LANES):
+        total = total + (
+            (load(data[0, item], i) + load(data[1, item], i)) + (load(data[2, item], i) + load(data[3, item], i))
+        )
+    store(out[thread, 0], 0, total)
+
+
+@native
+def _multiply(item: int, thread: int, tiles: Array, x: Array, scales: Array, strips: Strips, out: Array) -> None:
+    for _ in range(REPEATS):
+        multiply(tiles, x, scales, strips, GROUP, strips.width, out[thread], False, strips.address)
