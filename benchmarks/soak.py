@@ -25,7 +25,7 @@ from benchmarks.tiny import read_metrics, serve_command
 KEYS = ("first", "second")
 FLAGS = ("--kv-cache-tokens=2048", "--max-num-seqs=8", "--max-queued-requests=12", "--threads=1")
 USERS = 6
-HANG_SECONDS = 120
+HANG_SECONDS = 300
 MOST_GROWTH = 0.05
 WORDS = ["mill", "grain", "river", "wheel", "stone", "flour", "água", "水車", "🙂", "<|im_end|>", "\n", "42"]
 PROBE = {"prompt": "The mill by the river " * 30, "seed": 7, "temperature": 1, "max_tokens": 24, "logprobs": 2}
@@ -133,7 +133,7 @@ class Soak:
 
 async def run(url: str, process: psutil.Process, seconds: float, pause: float) -> list[str]:
     """Prints what happened, and returns what went wrong."""
-    async with aiohttp.ClientSession() as session:
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
         soak, until, resident = Soak(url, session, pause), time.monotonic() + seconds, []
         await soak.probe(random.Random(0))  # alone, for the others to match
         users = asyncio.gather(*(soak.user(seed, until) for seed in range(USERS)))

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from server import limits
@@ -10,7 +11,7 @@ from server import limits
 class Connection(HttpToolsProtocol):
     _deadline: asyncio.TimerHandle | None = None  # runs whenever it is the client's turn to send
     _read_check: asyncio.TimerHandle | None = None  # runs whenever the client is behind in reading
-    _header_bytes: int | None = 0  # None from the end of the headers to the end of the body
+    _header_bytes = 0  # received since the last byte that was not part of a header or a trailer
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -23,28 +24,49 @@ class Connection(HttpToolsProtocol):
             self._read_check.cancel()
 
     def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
         # Counted from outside, because the parser gathers a header of any length before it reports it.
         while data and not self.transport.is_closing():
-            if self._header_bytes is None:
-                return super().data_received(data)
             room = limits.HEADER_BYTES - self._header_bytes
             if not room:
-                return self.send_400_response(f"The request's headers are larger than {limits.HEADER_BYTES >> 10} KiB.")
+                self.send_400_response(f"The request's headers are larger than {limits.HEADER_BYTES >> 10} KiB.")
+                return
             part, data = data[:room], data[room:]
             self._header_bytes += len(part)
-            super().data_received(part)
-        return None
+            try:
+                self.parser.feed_data(part)
+            except httptools.HttpParserError:
+                self.send_400_response("The request is not valid HTTP/1.1.")
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade() + part[upgrade.args[0] :] + data
+
+    def _decline_upgrade(self) -> bytes:
+        """The headers again, without the offer of HTTP/2 that Java's client makes: the parser skips such a body."""
+        method = self.parser.get_method()
+        if method == b"CONNECT":
+            self.send_400_response("This server is not a proxy.")
+        self.parser, self._header_bytes = httptools.HttpRequestParser(self), 0
+        headers = b"".join(b"%b:%b\r\n" % header for header in self.headers if header[0] != b"upgrade")
+        return b"%b %b HTTP/1.1\r\n%b\r\n" % (method, self.url, headers)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._allow(limits.HEADER_SECONDS)
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         super().on_headers_complete()
-        self._header_bytes = None
+        self._header_bytes = 0
         self._allow(limits.BODY_SECONDS)
 
+    def on_body(self, body: bytes) -> None:
+        super().on_body(body)
+        self._header_bytes = 0
+
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         super().on_message_complete()
         self._header_bytes = 0
         self._allow(self.timeout_keep_alive if self.cycle.response_complete else None)
@@ -52,7 +74,7 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         if not self._deadline and not self.pipeline:
             self._allow(self.timeout_keep_alive)  # any stray byte cancels uvicorn's own timer
-        super().on_response_complete()  # type: ignore[no-untyped-call, unused-ignore]
+        super().on_response_complete()
 
     def pause_writing(self) -> None:
         super().pause_writing()

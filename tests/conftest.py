@@ -61,10 +61,10 @@ class Server:
         assert response.status_code == 200, response.text
         return response.json()
 
-    def open_request(self, path, **body):
+    def open_request(self, path, headers=None, **body):
         """Sends a request and reads nothing. Leaving the `with` block hangs up."""
         connection = HTTPConnection(self.url.removeprefix("http://"))
-        connection.request("POST", path, json.dumps(body))
+        connection.request("POST", path, json.dumps(body), headers or {})
         return closing(connection)
 
     def metrics(self):
