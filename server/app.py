@@ -43,7 +43,7 @@ def create_app(service: Service, access: Access, settings: Settings) -> ASGIApp:
 
 
 def _create_paths(service: Service) -> FastAPI:
-    app = FastAPI(version=version("tokenmill"), openapi_url=None)
+    app = FastAPI(version=version("tokenmill"), openapi_url=None, routes=list(page.ROUTES))
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, error_response)
 
