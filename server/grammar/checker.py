@@ -1,6 +1,6 @@
 """Tries each new grammar in a child process before the engine sees it.
 
-A process, because a compilation cannot be interrupted, and one that runs out of stack or memory takes its process along.
+A compilation cannot be interrupted, and one that runs out of stack or memory takes its whole process with it.
 """
 
 import asyncio
@@ -43,7 +43,8 @@ class GrammarChecker:
         if len(text) * sequences > limits.BODY_BYTES:  # each sequence carries its own copy to the engine
             raise ApiError(f"`{param}` is too large for a request with {sequences} choices.", param)
         key = hashlib.sha256(text).digest()
-        fault = self._faults[key] = self._faults.pop(key, None) or asyncio.create_task(self._find_fault(key, grammar))
+        fault = self._faults[key] = self._faults.get(key) or asyncio.create_task(self._find_fault(key, grammar))
+        self._faults.move_to_end(key)
         if len(self._faults) > REMEMBERED_GRAMMARS:
             self._faults.popitem(last=False)
         if reason := await asyncio.shield(fault):

@@ -12,7 +12,7 @@ from scheduler.constraint import Allowed, ConstraintError
 # llguidance's own limits count work, not time, so a grammar passes or fails alike on every machine.
 LIMITS = LLParserLimits(verbose_errors=False)
 # Positions in the grammar that we wrapped around the caller's, and quotations of a schema, would only mislead.
-NOISE = re.compile(r"(at )?\d+\(\d+\): |\n *\d+ \| [^\n]*%json.*|\n<(non-verbose|state)>.*", re.DOTALL)
+NOISE = re.compile(r"(at )?\d+\(\d+\): |\n *\d+ \| [^\n]*%json.*|\n<(non-verbose|state|backtrace)>.*", re.DOTALL)
 REASON_CHARACTERS = 500
 SPECIAL_MARK = b"\xff"  # what llguidance puts before the bytes of a special token
 
@@ -42,8 +42,11 @@ class Compiler:
     def compile(self, lark: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=LIMITS)
         self.check(matcher)
-        matcher.compute_bitmask()  # shows a grammar that no text can start, and warms what every copy needs
-        self.check(matcher)
+        # The first mask shows a grammar that no text can start, and warms what every copy needs.
+        if first := int.from_bytes(self.allowed(matcher, self._tokenizer.vocab_size).tokens, "little"):
+            trial = matcher.deep_copy()
+            if trial.consume_token(first.bit_length() - 1) and not trial.rollback(1):
+                raise ConstraintError("rules with `stop=` or `max_tokens=` are not supported; use `suffix=` or `lazy`")
         return matcher
 
     def allowed(self, matcher: LLMatcher, vocabulary: int) -> Allowed:
@@ -63,11 +66,6 @@ class Compiler:
         if len(bits) > whole:
             bits[whole:] = [bits[whole] & (1 << rest) - 1] if rest else []
         return Allowed(bytes(bits).ljust(-(-vocabulary // 32) * 4, b"\0"), may_end)
-
-    def can_look_ahead(self, matcher: LLMatcher) -> bool:
-        """llguidance cannot take back a token in a grammar that uses `stop=` or `max_tokens=`."""
-        trial, first = matcher.deep_copy(), int.from_bytes(matcher.compute_bitmask(), "little").bit_length() - 1
-        return trial.consume_token(first) and trial.rollback(1)
 
     def check(self, matcher: LLMatcher) -> None:
         if matcher.is_error():

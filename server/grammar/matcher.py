@@ -6,6 +6,7 @@ not moves to a background thread, and its sequences sit out the steps that they 
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -33,7 +34,6 @@ class Compiled:
 
     compiler: "Compiler"
     start: "LLMatcher"
-    can_look_ahead: bool
     debt: float = 0.0
 
     @property
@@ -66,8 +66,7 @@ class Matchers:
     def _compile(self, lark: str) -> Compiled:
         with self._loading:
             compiler = self._compiler
-        start = compiler.compile(lark)
-        return Compiled(compiler, start, compiler.can_look_ahead(start))
+        return Compiled(compiler, compiler.compile(lark))
 
 
 class Matcher:
@@ -89,7 +88,8 @@ class Matcher:
         return not self._job or self._job.done()
 
     def wait(self) -> None:
-        wait([self._job] if self._job else [self._compiling], WAIT_SECONDS)  # type: ignore[arg-type]
+        with suppress(TimeoutError):
+            (self._job or self._compiling).exception(WAIT_SECONDS)
 
     def allowed(self, drafts: list[int]) -> list[Allowed]:
         if self._job:
@@ -97,7 +97,7 @@ class Matcher:
         grammar, matcher = self._grammar, self._own()
         masks = [self._mask()]
         taken = 0
-        for draft in drafts if grammar.can_look_ahead else ():
+        for draft in drafts:
             if grammar.slow or not masks[-1].tokens[draft // 8] >> draft % 8 & 1:
                 break
             taken += 1
@@ -109,7 +109,7 @@ class Matcher:
         return masks
 
     def forced(self) -> list[int]:
-        if self._job or not self._grammar.can_look_ahead:
+        if self._job:
             return []
         since = time.thread_time()
         tokens = self._own().compute_ff_tokens()

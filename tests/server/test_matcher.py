@@ -14,7 +14,7 @@ from tests.structured_replies import SCHEMAS
 VOCABULARY = 49152
 GRAMMARS = {name: f"start: {rules.json_value(schema)}" for name, schema in SCHEMAS.items()} | {
     "after thinking": f"start: /[a-z ]{{0,20}}/ {rules.token(1)} answer\nanswer: {rules.json_value(SCHEMAS['enum'])}",
-    "no way back": 'start: text "the end of it"\ntext[stop="."]: /[a-c]{0,9}/',
+    "lazy": 'start: text "the end of it"\ntext[lazy]: /[a-c]{0,9}[.]/',
 }
 
 

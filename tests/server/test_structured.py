@@ -137,6 +137,7 @@ def test_logprobs_and_an_echo_cover_every_token(parrot):
         ({"structured_outputs": {"grammar": "start: nothing"}}, "structured_outputs.grammar", "nothing"),
         ({"structured_outputs": {"grammar": "start: <|nope|>"}}, "structured_outputs.grammar", "nope"),
         ({"structured_outputs": {"grammar": "start: start"}}, "structured_outputs.grammar", "cannot be used"),
+        ({"structured_outputs": {"grammar": 'start: a\na[stop="."]: /.*/'}}, "structured_outputs.grammar", "stop="),
         ({"structured_outputs": {"grammar": "root ::= ("}}, "structured_outputs.grammar", "GBNF"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag", "not supported"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.choice", "both"),
