@@ -5,8 +5,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import HfApi, errors, snapshot_download
 
+from model_runner.file_formats import refuse_other_formats
 from model_runner.settings import StartupError
 
 WEIGHTS = "model.safetensors"
@@ -29,14 +30,19 @@ SMALL_FILES = [
 def find_model(model: str, revision: str | None, with_weights: bool) -> Path:
     folder = Path(model).expanduser()
     if folder.is_dir():
+        if with_weights:
+            refuse_other_formats(folder.iterdir())
         _require(model, folder, "config.json")
         _require(model, folder, *VOCABULARIES)
         return folder
     if folder.exists():
+        refuse_other_formats([folder])
         raise StartupError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
     try:
         with suppress(errors.LocalEntryNotFoundError, StartupError):
             return _snapshot(model, revision, with_weights, cached_only=True)
+        if with_weights:
+            refuse_other_formats(HfApi().list_repo_files(model, revision=revision))
         print(f"Downloading {model}", file=sys.stderr)
         return _snapshot(model, revision, with_weights, cached_only=False)
     except errors.GatedRepoError as error:

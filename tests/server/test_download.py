@@ -16,7 +16,8 @@ SMALL = {"config.json": "{}", "tokenizer.json": "{ }", "chat_template.jinja": "H
 SHARDS = {"model-1.safetensors": "one", "model-2.safetensors": "two"}
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": {name: name for name in SHARDS}})}
 UNNEEDED = {"consolidated.safetensors": "a", "pytorch_model.bin": "b", "onnx/config.json": "c", "model.py": "d"}
-REPOSITORIES = {"sharded": SMALL | INDEX | SHARDS | UNNEEDED, "pickled": SMALL | UNNEEDED}
+REPOSITORIES = {"sharded": SMALL | INDEX | SHARDS | UNNEEDED, "odd": SMALL | UNNEEDED}
+REPOSITORIES |= {"pickled": SMALL | {"pytorch_model.bin": "b"}, "gguf": {"model-q4.gguf": "g"}}
 
 
 def digest(content):
@@ -91,10 +92,20 @@ def test_only_needed_files_are_downloaded_and_only_once(hub):
         ("org/absent", None, "neither a folder nor a model"),
         ("./no/such/folder", None, "neither a folder nor a model"),
         ("org/sharded", "v9", "has no revision v9"),
-        ("org/pickled", None, "has no model.safetensors"),
+        ("org/odd", None, "has no model.safetensors"),
+        ("org/pickled", None, "only pickled"),
+        ("org/gguf", None, "GGUF"),
         (__file__, None, "is a file"),
     ],
 )
 def test_a_model_that_cannot_be_had_says_why(hub, model, revision, cause):
     with pytest.raises(StartupError, match=cause):
         find_model(model, revision, with_weights=True)
+
+
+@pytest.mark.parametrize("name, cause", [("model-q4.gguf", "GGUF"), ("consolidated.00.pth", "only pickled")])
+def test_local_weights_in_another_format_are_named(tmp_path, name, cause):
+    (tmp_path / name).touch()
+    for path in (tmp_path, tmp_path / name):
+        with pytest.raises(StartupError, match=cause):
+            find_model(str(path), None, with_weights=True)
