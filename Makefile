@@ -2,12 +2,12 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test bench
+.PHONY: serve test bench gpu-check
 
 serve: .venv/installed-serve
 	$(BIN)/tokenmill serve $(MODEL) $(ARGS)
 
-test: .venv/installed-test .venv/installed-templates
+test: .venv/installed-test .venv/installed-templates .venv/packers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -17,6 +17,13 @@ test: .venv/installed-test .venv/installed-templates
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.serve --model $(MODEL) $(ARGS)
 
+# Installs nothing, so that it runs offline: it uses .venv if there is one, and otherwise $(PYTHON).
+gpu-check: CHECKED := $(or $(wildcard $(BIN)/python),$(PYTHON))
+gpu-check:
+	$(CHECKED) -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
+	$(CHECKED) -m pytest tests/gpu tests/model_runner -k 'triton or gpu' --ignore tests/gpu/test_compiling.py
+	$(CHECKED) -m benchmarks.gpu
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
@@ -24,6 +31,10 @@ $(BIN)/pip:
 .venv/installed-templates: constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --no-deps trl
 	touch $@
+
+# The tests use only these libraries' packing code. Their dependencies would replace torch, so they are kept apart.
+.venv/packers: | .venv/installed-test
+	$(BIN)/pip install --disable-pip-version-check --no-deps --no-build-isolation --target $@ autoawq==0.2.9 gptqmodel==7.7.0
 
 # One stamp for each extra of pyproject.toml, so that serving does not wait for the test tools.
 .venv/installed-%: pyproject.toml constraints.txt | $(BIN)/pip

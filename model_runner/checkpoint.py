@@ -3,7 +3,7 @@
 import json
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,9 +12,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model_runner.architecture import Layout
+from model_runner.backend import Weights
+from model_runner.file_formats import refuse_other_formats
 from model_runner.settings import StartupError
 
 DERIVED = r"rotary_emb\.inv_freq$"  # older checkpoints store what the config already says
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Checkpoint(Protocol):
@@ -23,6 +26,9 @@ class Checkpoint(Protocol):
 
     def read(self, name: str, *shape: int) -> Tensor:
         """The tensor on the back end's device, in the type that it was stored in."""
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> Weights:
+        """The weights of the layer of that name, without its bias."""
 
     def check_all_read(self) -> None:
         """A tensor left over means that the checkpoint is of another model than the one computed."""
@@ -40,26 +46,40 @@ class SafetensorsCheckpoint:
                     name = re.sub(pattern, replacement, name)
                 self._places[name] = file, stored
                 if not any(re.search(pattern, stored) for pattern in (DERIVED, *layout.unused)):
-                    self._unread.add(stored)
+                    self._unread.add(name)
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        if name not in self:
-            raise StartupError(f"the checkpoint has no tensor {name}")
-        file, name = self._places[name]
+    def unread(self) -> list[str]:
+        return sorted(self._unread)
+
+    def describe(self, name: str) -> tuple[tuple[int, ...], str]:
+        """A tensor's shape, and safetensors' name for its type, from the header alone."""
+        file, stored = self._find(name)
+        header = file.get_slice(stored)
+        return tuple(header.get_shape()), header.get_dtype()
+
+    def read(self, name: str, *shape: int, types: Collection[torch.dtype] = FLOATS) -> Tensor:
+        file, stored = self._find(name)
         self._unread.discard(name)
-        tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise StartupError(f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}")
-        if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-            raise StartupError(f"{name} is stored as {tensor.dtype}; only bfloat16, float16 and float32 are supported")
+        tensor: Tensor = file.get_tensor(stored)
+        check_shape(stored, tuple(tensor.shape), shape)
+        if tensor.dtype not in types:
+            raise StartupError(f"{stored} is stored as {tensor.dtype}; supported here: {', '.join(map(str, types))}")
         return tensor.to(self._device)
 
-    def check_all_read(self) -> None:
-        if self._unread:
-            raise StartupError(f"config.json has no use for the checkpoint's {some_of(self._unread)}")
+    def matrix(self, name: str, outputs: int, inputs: int) -> Weights:
+        return Weights(self.read(f"{name}.weight", outputs, inputs))
+
+    def check_all_read(self, excused: Callable[[str], bool] = lambda _: False) -> None:
+        if left := [self._places[name][1] for name in self.unread() if not excused(name)]:
+            raise StartupError(f"config.json has no use for the checkpoint's {some_of(left)}")
+
+    def _find(self, name: str) -> tuple[Any, str]:
+        if name not in self:
+            raise StartupError(f"the checkpoint has no tensor {name}")
+        return self._places[name]
 
 
 class RandomCheckpoint:
@@ -75,6 +95,9 @@ class RandomCheckpoint:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         mean, spread = (1.0, 0.1) if len(shape) == 1 else (0.0, shape[-1] ** -0.5)
         return torch.empty(shape, device=self._device).normal_(mean, spread, generator=generator).bfloat16()
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> Weights:
+        return Weights(self.read(f"{name}.weight", outputs, inputs))
 
     def check_all_read(self) -> None:
         pass
@@ -93,6 +116,11 @@ def open_weights(folder: str) -> list[Any]:
     return files
 
 
+def check_shape(name: str, stored: tuple[int, ...], implied: tuple[int, ...]) -> None:
+    if stored != implied:
+        raise StartupError(f"{name} has the shape {stored}, but config.json implies {implied}")
+
+
 def some_of(names: Collection[str]) -> str:
     return f"tensor {min(names)}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
@@ -102,11 +130,7 @@ def _weight_files(folder: Path) -> list[Path]:
     if single.exists():
         return [single]
     if not index.exists():
-        suffixes = {path.suffix for path in folder.iterdir()}
-        if ".safetensors" not in suffixes and ".gguf" in suffixes:
-            raise StartupError("GGUF checkpoints are not supported; use the model's safetensors checkpoint")
-        if ".safetensors" not in suffixes and suffixes & {".bin", ".pt", ".pth"}:
-            raise StartupError("the weights are only pickled, and a pickle can run code; convert them to safetensors")
+        refuse_other_formats(folder.iterdir())
         raise StartupError(f"{folder} has no {single.name} or {index.name}")
     try:
         return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]

@@ -21,9 +21,6 @@ def read_config(folder: str, max_model_len: int | None) -> tuple[Any, int]:
     except Exception as error:  # transformers raises many kinds for a config that it cannot read
         raise StartupError(f"cannot read the model's config.json: {one_line(error)}") from error
     text = config.get_text_config()
-    if any(getattr(part, "quantization_config", None) for part in (config, text)):
-        raise StartupError("quantised checkpoints are not supported; use the model's 16-bit checkpoint")
-
     limits = [limit for option in CONTEXT_OPTIONS if (limit := getattr(text, option, None) or 0) > 0]
     context = limits[0] if limits else max_model_len or UNSTATED_CONTEXT
     rotary = getattr(text, "rope_parameters", None) or {}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from model_runner.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsChe
 from model_runner.config import read_config
 from model_runner.families import NotTuned, read_architecture
 from model_runner.packing import load_decoders
+from model_runner.quantized.checkpoint import QuantizedCheckpoint
+from model_runner.quantized.scheme import Scheme, read_scheme
 from model_runner.reading import Reader
 from model_runner.runner import ModelRunner
 from model_runner.settings import RunnerInfo, RunnerSettings, StartupError
@@ -24,6 +26,7 @@ from scheduler.plan import PAGE_TOKENS, Capacity
 from scheduler.speculation import Speculation
 
 BYTES_PER_WEIGHT = {None: 2, "fp8": 1, "int8": 8.5 / 8, "int4": 5 / 8}
+KERNELS = {"cpu": ("int4", "int8"), "triton": (), "torch": ()}  # for narrow weights
 # Drafts pay only for a few streams at a time, so a draft model needs little room.
 DRAFT_SLOTS, DRAFT_STEP_TOKENS, DRAFT_KV_TOKENS = 32, 256, 32768
 
@@ -32,16 +35,22 @@ def load_runner(settings: RunnerSettings, progress: Callable[[str], None] = lamb
     try:
         model = read_architecture(settings.folder, settings.max_model_len)
     except NotTuned as reason:
+        if read_scheme(settings.folder):
+            raise StartupError(f"the slow path cannot serve a quantised checkpoint, and {reason}") from reason
         from model_runner.fallback.runner import load_fallback  # imports transformers' modelling code, which is slow
 
         config, context = read_config(settings.folder, settings.max_model_len)
         _check_length(settings, context)
         return load_fallback(config, context, str(reason), _choose_device(settings), _fingerprint, progress)
-    return build_runner(model, settings, progress)
+    return build_runner(model, settings, progress, scheme=read_scheme(settings.folder))
 
 
 def build_runner(
-    stored: Architecture, settings: RunnerSettings, progress: Callable[[str], None], vocabulary: int | None = None
+    stored: Architecture,
+    settings: RunnerSettings,
+    progress: Callable[[str], None],
+    vocabulary: int | None = None,
+    scheme: Scheme | None = None,
 ) -> ModelRunner:
     """A draft model is given the `vocabulary` of the model that it serves, whose tables may be padded otherwise."""
     model = dataclasses.replace(stored, vocabulary=vocabulary or stored.vocabulary)
@@ -49,14 +58,14 @@ def build_runner(
     settings = _choose_device(settings)
     drafter = _load_draft_model(model, settings, progress) if settings.draft_folder else None
     backend = _make_backend(model, settings, progress)
-    checkpoint: Checkpoint = (
-        RandomCheckpoint(backend.device)
-        if settings.load_format == "dummy"
-        else SafetensorsCheckpoint(settings.folder, backend.device, model.layout)
-    )
-    schemes = _choose_copies(model, settings)
+    checkpoint, narrow = _open_checkpoint(stored, scheme, settings, backend.device, progress)
     decoder, *copies = load_decoders(
-        model, Reader(stored, checkpoint), backend, schemes, settings.threads or 1, progress
+        model,
+        Reader(stored, checkpoint),
+        backend,
+        _choose_copies(model, settings, narrow),
+        settings.threads or 1,
+        progress,
     )
     checkpoint.check_all_read()
     host.return_freed_memory()
@@ -79,19 +88,42 @@ def build_runner(
     return runner
 
 
-def _choose_copies(model: Architecture, settings: RunnerSettings) -> list[str | None]:
+def _open_checkpoint(
+    model: Architecture,
+    scheme: Scheme | None,
+    settings: RunnerSettings,
+    device: torch.device,
+    progress: Callable[[str], None],
+) -> tuple[Checkpoint, Mapping[str, int]]:
+    """The checkpoint, and how many of its weights stay in each narrow format."""
+    dummy = settings.load_format == "dummy"
+    if not scheme:
+        return RandomCheckpoint(device) if dummy else SafetensorsCheckpoint(settings.folder, device, model.layout), {}
+    if settings.quantization or dummy:
+        flag = "--load-format dummy" if dummy else "--quantization"
+        raise StartupError(f"{flag} cannot be used with a checkpoint that is already quantised")
+    checkpoint = QuantizedCheckpoint(settings.folder, device, model, scheme, KERNELS[settings.backend])
+    if notice := checkpoint.notice():
+        progress(notice)
+    return checkpoint, checkpoint.narrow
+
+
+def _choose_copies(model: Architecture, settings: RunnerSettings, narrow: Mapping[str, int]) -> list[str | None]:
     """How the model is quantised and then, if it is to draft for itself, how its copy is."""
     scheme = settings.quantization
     if scheme == "fp8" and settings.backend == "cpu":
         raise StartupError("--quantization fp8 needs a GPU that has it; on a CPU use int8")
     if settings.speculation == "self" and scheme == "int4":
         raise StartupError("--speculation self drafts with a 4-bit copy, so it cannot help with --quantization int4")
+    if settings.speculation == "self" and narrow:
+        raise StartupError("--speculation self cannot be used with a checkpoint that is already quantised")
     weights, copy = (int(model.parameters * BYTES_PER_WEIGHT[name]) for name in (scheme, "int4"))
+    weights -= int(sum(count * (BYTES_PER_WEIGHT[None] - BYTES_PER_WEIGHT[kind]) for kind, count in narrow.items()))
     # Only a CPU gains enough by default, and only if the copy is much smaller than the model and leaves room to spare.
     pays = (
         settings.backend == "cpu" and not scheme and not settings.draft_folder and 2 * weights + copy < host.memory()[1]
     )
-    drafts = settings.speculation == "self" or (settings.speculation == "auto" and pays)
+    drafts = settings.speculation == "self" or (settings.speculation == "auto" and pays and not narrow)
     if settings.device == "cpu":
         host.require_memory(weights + drafts * copy, "the weights")
     return [scheme, "int4"] if drafts else [scheme]
@@ -106,19 +138,20 @@ def _load_draft_model(served: Architecture, settings: RunnerSettings, progress: 
     except NotTuned as reason:
         raise StartupError(f"this --draft-model would need the slow path: {reason}") from reason
     context = min(model.context, settings.max_model_len or served.context, DRAFT_KV_TOKENS)
+    scheme = read_scheme(settings.draft_folder)
     draft_settings = replace(
         settings,
         folder=settings.draft_folder,
         draft_folder=None,
         speculation="off",
-        quantization="int8",  # faster, and it changes only what is drafted
+        quantization=None if scheme else "int8",  # faster, and it changes only what is drafted
         max_model_len=context,
         max_num_seqs=DRAFT_SLOTS,
         max_num_batched_tokens=DRAFT_STEP_TOKENS,
         kv_cache_tokens=min(4 * context, DRAFT_KV_TOKENS),
     )
     return build_runner(
-        model, draft_settings, lambda line: progress(f"Draft model: {line}"), served.vocabulary
+        model, draft_settings, lambda line: progress(f"Draft model: {line}"), served.vocabulary, scheme
     ).as_drafter()
 
 

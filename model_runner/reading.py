@@ -1,6 +1,7 @@
 """Finds a model's layers in its checkpoint, by the names that transformers gives them."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -93,4 +94,4 @@ class Reader:
 
     def _linear(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Weights:
         bias = self._checkpoint.read(f"{name}.bias", outputs) if biased else None
-        return Weights(self._checkpoint.read(f"{name}.weight", outputs, inputs), bias)
+        return replace(self._checkpoint.matrix(name, outputs, inputs), bias=bias)
