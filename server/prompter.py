@@ -2,6 +2,8 @@
 
 import inspect
 import re
+from collections.abc import Iterable
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,13 @@ BREAK: str = mark_control_tokens("-", re.compile("-"))[0]
 RESERVED_VARIABLES = {"messages", *inspect.signature(render_jinja_template).parameters}
 
 
+def _first_character_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Grouped by that character, so that ordinary text is not tried against each of a thousand tokens."""
+    groups = groupby(sorted(token for token in tokens if len(token.strip()) > 1), lambda token: token[0])
+    starts = [f"{re.escape(first)}(?={'|'.join(re.escape(token[1:]) for token in group)})" for first, group in groups]
+    return re.compile("|".join(starts) or "(?!)")
+
+
 class Prompter:
     def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
         try:
@@ -32,12 +41,8 @@ class Prompter:
         except Exception as error:  # the tokenizers library raises the base class
             raise StartupError(f"cannot load the tokenizer or chat template of {folder}: {error}") from error
         self.end_token: int | None = self._tokenizer.eos_token_id
-        controls = [
-            re.escape(content)
-            for content in self.vocabulary.added_tokens
-            if content.strip()[1:] and (content in self.vocabulary.special_tokens or content in self.template)
-        ]
-        self._control_start = re.compile(f"(?={'|'.join(controls) or '(?!)'}).", re.DOTALL)
+        special, added = self.vocabulary.special_tokens, self.vocabulary.added_tokens
+        self._control_start = _first_character_of(each for each in added if each in special or each in self.template)
         self.chat_template = ChatTemplate(self.template, self._render)
 
     def require_same_tokens(self, draft_folder: Path) -> None:

@@ -11,7 +11,7 @@ from server.conversation.xml_values import Parameter
 from server.grammar import Grammar, rules
 
 GAP = r"/[ \n]{0,4}/"
-MOST_XML_PARAMETERS = 64  # each may need its own copy of the schema
+MOST_COPIED_CHARACTERS = 100_000  # an XML parameter that has a reference needs its own copy of the schema
 # With no other keywords than these, an object can be written out one parameter at a time.
 FLAT_OBJECT = {"type", "properties", "required", "additionalProperties", "title", "description"}
 FLAT_OBJECT |= {"$schema", "$defs", "definitions"}
@@ -28,7 +28,7 @@ def reply_grammar(
     if call_required:
         body, param = writer.calls(), "tools"
     elif answer and markup.functions:
-        body, param = f"({writer.calls()} | {writer.rule(answer[0])})", "tools"
+        body, param = writer.calls_or(answer[0]), "tools"
     elif answer:
         body, param = writer.rule(answer[0]), answer[1]
     else:
@@ -68,6 +68,16 @@ class GrammarWriter:
         between = '"\\n"' if format.close else ""
         return f"{opening} {call}" + f" ({between} {self._tag(format.open)} {call})*" * many
 
+    def calls_or(self, answer: str) -> str:
+        if self._format.open:
+            return f"({self.calls()} | {self.rule(answer)})"
+        # A bare call starts as a JSON answer does. Unless it is JSON to the lexer too, its literal start would win.
+        key, options = self._format.arguments_key, [self.rule(answer)]
+        for function in self._markup.functions.values():
+            fields = {"name": {"const": function.name}, key: _moved(_closed(function.parameters), f"/properties/{key}")}
+            options.append(self._json(function, _closed({"properties": fields, "required": list(fields)})))
+        return f"({' | '.join(options)})"
+
     def text_or_calls(self) -> str:
         if self._format.open:
             return f"({self._text_without(self._format.open)} | {self.calls(self._text_through(self._format.open))})"
@@ -106,7 +116,9 @@ class GrammarWriter:
         """None if the schema is more than a list of parameters. The arguments are then written as one JSON object."""
         properties, required = schema.get("properties", {}), schema.get("required", [])
         flat = schema.keys() <= FLAT_OBJECT and schema.get("additionalProperties") is False and _is_listed(schema)
-        if not flat or len(properties) > MOST_XML_PARAMETERS or any(">" in name for name in properties):
+        if not flat or any(">" in name for name in properties):
+            return None
+        if sum('"$ref"' in json.dumps(own) for own in properties.values()) * len(str(schema)) > MOST_COPIED_CHARACTERS:
             return None
         parts = []
         for name, own in properties.items():
@@ -139,5 +151,9 @@ def _with_root(part: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
     """A part of a schema as a document of its own, in which its references still resolve."""
     if '"$ref"' not in json.dumps(part):
         return part
-    whole = json.dumps({"allOf": [part], "$defs": {"root": root}})
-    return dict(json.loads(re.sub(r'(?<!\\)"\$ref": "#', '"$ref": "#/$defs/root', whole)))
+    return _moved({"allOf": [part], "$defs": {"root": root}}, "/$defs/root")
+
+
+def _moved(schema: dict[str, Any], pointer: str) -> dict[str, Any]:
+    """With references that start from where their root now is."""
+    return dict(json.loads(re.sub(r'(?<!\\)"\$ref": "#', rf"\g<0>{pointer}", json.dumps(schema))))

@@ -223,7 +223,8 @@ class ReplyParser:
             whole = yield from scanner.until(VALUE_ENDS, lambda text: self._argue(_encode(text)[1:-1]))
             self._argue('"' * whole)
             return whole
-        scanner.tape = tape = []
+        tape: list[str] = []
+        scanner.tape = tape
         yield from scanner.space()
         if not parameter.is_free_text and scanner.text.startswith(("{", "[", '"')):
             yield from scanner.json_value(lambda _: None)  # its strings may quote the closing tag

@@ -40,6 +40,8 @@ class ChatTemplate:
         self._knows_developer = "'developer'" in source or '"developer"' in source
         system, answer = Turn("system", "Probe-system"), Turn("assistant", "Probe-answer")
         self._knows_system = system.text in self._try([system, QUESTION])
+        # Older Mistral templates write it into the last turn, and only if that is the user's.
+        self._keeps_system = system.text in self._try([system, QUESTION, answer])
         self._knows_later_system = system.text in self._try([Turn("system", "-"), QUESTION, answer, system, QUESTION])
         self.own_format = self._format_of_probe()
         if not self.own_format:
@@ -113,10 +115,11 @@ class ChatTemplate:
 
     def _place_system_text(self, turns: list[Turn]) -> list[Turn]:
         """Where the template would refuse or drop a system message, the user says it."""
-        if self._knows_later_system or not any(turn.role == "system" for turn in turns[self._knows_system :]):
+        may_lead = self._knows_system and (self._keeps_system or turns[-1].role == "user")
+        if self._knows_later_system or not any(turn.role == "system" for turn in turns[may_lead:]):
             return turns
         first, *rest = join_turns(turns)
-        kept, moved = ([first], rest) if self._knows_system else ([], [first, *rest])
+        kept, moved = ([first], rest) if may_lead else ([], [first, *rest])
         return join_turns(kept + [replace(turn, role="user") if turn.role == "system" else turn for turn in moved])
 
     def _messages(self, turns: list[Turn]) -> list[dict[str, Any]]:

@@ -142,7 +142,7 @@ class ResponseWriter(BlockWriter):
             "tools": [{"type": "function", **json.decode(json.encode(function))} for function in tools.described],
         }
 
-    def _event(self, name: str, **fields: Any) -> bytes:
+    def _event(self, name: str, /, **fields: Any) -> bytes:
         self._number += 1
         data = json.encode({"type": f"response.{name}", "sequence_number": self._number, **fields})
         return b"event: response.%b\ndata: %b\n\n" % (name.encode(), data)
