@@ -23,7 +23,6 @@ from scheduler.plan import PAGE_TOKENS
 SPLIT_PAGES, PIECE_FIELDS = constexpr(step.SPLIT_PAGES), constexpr(step.PIECE_FIELDS)
 NO_PEAK = constexpr(-1e30)  # below any score, but finite, so that the difference of two is 0
 MERGE_AHEAD = constexpr(8)  # how many partials a merge loads at once
-STAGES = 3
 
 
 class PagedAttention:
@@ -31,8 +30,9 @@ class PagedAttention:
         self._model, self._card = model, card
         group = model.heads // model.kv_heads
         self._width = max(16, triton.next_power_of_2(model.head_size))
-        roomy = self._width <= 128 or card.shared_bytes > 160_000
-        self._tile = max(64 if roomy else 16, triton.next_power_of_2(group))
+        page_bytes = 2 * PAGE_TOKENS * self._width  # of one head's keys, and of a tile of 64 rows
+        self._tile = max(64 if 6 * page_bytes < card.shared_bytes else 16, triton.next_power_of_2(group))
+        self._stages = 3 if 7 * page_bytes < card.shared_bytes else 2
         lanes = triton.cdiv(2 * card.multiprocessors, model.kv_heads)
         self.shape = step.AttentionShape(
             self._tile // group, lanes, partials=max(step_tokens, 32 * card.multiprocessors)
@@ -57,7 +57,7 @@ class PagedAttention:
             TILE=self._tile,
             **shared,
             num_warps=8 if self._tile * self._width > 64 * 128 else 4,
-            num_stages=STAGES if 7 * PAGE_TOKENS * self._width * 2 <= card.shared_bytes + 16384 else 2,
+            num_stages=self._stages,
         )
         programs = min(bucket * model.heads, 4 * card.multiprocessors)
         arguments = out, work.merge_count, work.merges, self._sums, self._scales

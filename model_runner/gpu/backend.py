@@ -33,6 +33,7 @@ class TritonBackend:
     def __init__(self, model: Architecture, settings: RunnerSettings, progress: Callable[[str], None]) -> None:
         self._model, self._settings, self._progress = model, settings, progress
         self.device = torch.device(settings.device)
+        _refuse_what_is_missing(model, settings)
         self._card = find_card(self.device)
         self.description = self._card.name
         self.arithmetic = f"sm_{self._card.capability}, triton {triton.__version__}"
@@ -208,3 +209,14 @@ class TritonBackend:
         if (name, width) not in self._buffers:
             self._buffers[name, width] = torch.zeros(self._buckets[-1], width, dtype=dtype, device=self.device)
         return self._buffers[name, width][:rows]
+
+
+def _refuse_what_is_missing(model: Architecture, settings: RunnerSettings) -> None:
+    asked = {
+        "mixtures of experts": model.mixture,
+        "--quantization": settings.quantization,
+        "--kv-cache-dtype": settings.kv_bits < 16,
+        "--speculation self": settings.speculation == "self",
+    }
+    if missing := [name for name, wanted in asked.items() if wanted]:
+        raise StartupError(f"the GPU back end has no kernels for {' or '.join(missing)}")

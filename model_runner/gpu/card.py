@@ -31,8 +31,9 @@ def find_card(device: torch.device) -> Card:
     if device.type == "cpu":
         return Card("cpu (Triton's interpreter)", 0, multiprocessors=2, shared_bytes=1 << 20)
     try:
-        triton.runtime.driver.active.get_current_target()  # builds Triton's driver module
+        driver = triton.runtime.driver.active  # builds a C module the first time
+        limits = driver.utils.get_device_properties(driver.get_current_device())
     except Exception as error:
         raise StartupError(f"Triton cannot start; it needs a C compiler and Python's headers: {error}") from error
     gpu = torch.cuda.get_device_properties(device)
-    return Card(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    return Card(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, limits["max_shared_mem"])

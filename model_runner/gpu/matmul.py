@@ -30,7 +30,7 @@ def multiply(
     card: Card, x: Rows, matrix: Matrix, out: Tensor, activation: Activation | None = None, tile: Tile | None = None
 ) -> Launch:
     rows, (outputs, inputs) = len(x.values), matrix.values.shape
-    tile = tile or choose_tile(card, rows, outputs)
+    tile = tile or choose_tile(card, rows, outputs, out.itemsize / (2 if activation else 1))
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.columns)
     # The copy engine needs rows that start on 16 bytes, and shared memory for all that it stores.
     engine_reads = tile.copy_engine and inputs % 8 == 0

@@ -21,7 +21,7 @@ def make_pool(model: Architecture, pages: int, dtype: torch.dtype | None, device
 
 def copy_pages(pool: Tensor, sources: Tensor, destinations: Tensor) -> None:
     width = max(1, COPY_BYTES // (len(pool) * len(sources) * pool.itemsize))
-    for part in pool.flatten(2).split(width, dim=2):
+    for part in torch.split(pool.flatten(2), width, dim=2):
         part[:, destinations] = part[:, sources]
 
 

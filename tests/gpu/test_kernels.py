@@ -66,7 +66,7 @@ def test_split_attention_head_norms_and_stale_memory(monkeypatch):
         runner._backend._pool.fill_(float("nan"))
         runner._tables.pages.fill_(2**30)
         sampling = Sampling(logit_bias=((9, 100.0),), logprobs=0)
-        [answer] = harness.generate(Engine(runner), Submit(0, harness.random_tokens(510), 5, sampling))
+        [answer] = harness.generate(Engine(runner), Submit(0, harness.random_tokens(340), 5, sampling))
         answers.append([entry.value for entry in answer.logprobs])
     np.testing.assert_allclose(*answers, atol=0.1 if DEVICE.type == "cuda" else 0.02)
 
