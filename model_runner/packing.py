@@ -11,7 +11,7 @@ from model_runner.backend import Backend, Expert, Weights
 from model_runner.decoder import Decoder, Layer, Mlp
 from model_runner.probe import Importance, Probe
 from model_runner.quantize import quantize
-from model_runner.reading import Reader
+from model_runner.reading import Reader, Routed
 
 
 def load_decoders(
@@ -58,10 +58,12 @@ class _Packer:
         def rounded_mlp(mlp: Expert) -> Expert:
             return Expert(*map(self.rounded, mlp, (importance.gate_up, importance.gate_up, importance.down)))
 
+        mlp: Any
         if isinstance(layer.mlp, Expert):
             gate, up, down = rounded_mlp(layer.mlp)
             mlp = Mlp(ops.pack_gated(gate, up), ops.pack(down))
         else:  # a router is small, and an error in it changes which experts run
+            assert isinstance(layer.mlp, Routed)
             mlp = ops.pack_experts(layer.mlp.router, map(rounded_mlp, layer.mlp.read_experts()))
         qkv, output = self.rounded(layer.qkv, importance.qkv), self.rounded(layer.output, importance.output)
         return replace(layer, qkv=ops.pack(qkv), output=ops.pack(output), mlp=mlp)

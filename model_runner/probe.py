@@ -55,7 +55,7 @@ class Probe:
 
 def _linear(x: Tensor, weights: Weights) -> Tensor:
     # In parts, so that the float32 copy stays in the cache.
-    product = torch.cat([part.float() @ x.T for part in weights.widened().split(256)]).T
+    product = torch.cat([part.float() @ x.T for part in torch.split(weights.widened(), 256)]).T
     return product if weights.bias is None else product + weights.bias
 
 

@@ -21,7 +21,7 @@ PART_WEIGHTS = {"cpu": 1 << 18, "cuda": 1 << 25}  # rounded at a time: on a CPU,
 def quantize(weights: Weights, scheme: str, importance: Tensor | None, threads: int) -> Weights:
     """`importance` is each input's mean square. The result does not depend on `threads`."""
     values = weights.values
-    parts = values.split(max(16, PART_WEIGHTS[values.device.type] // values.shape[1]))
+    parts = torch.split(values, max(16, PART_WEIGHTS[values.device.type] // values.shape[1]))
     with ThreadPoolExecutor(1 if values.is_cuda else threads) as pool:
         rounded = pool.map(
             lambda part: _to_fp8(part) if scheme == "fp8" else _fit(part, BITS[scheme], importance), parts

@@ -42,12 +42,14 @@ def round_to(out: Array, x: Array, scale: np.float32) -> None:
 
 @native
 def to_integers(out: Integers, row: int, x: Array) -> None:
+    values = out.values[row]
     for first in range(0, len(x), GROUP):
         scale = safe_scale(x[first : first + GROUP])
-        round_to(out.values[row, first:], x[first : first + GROUP], scale)
+        round_to(values[first:], x[first : first + GROUP], scale)
         for i in range(first, min(first + GROUP, len(x)), RUN):
+            # Summed after rounding, so that a zero point takes away exactly what it added to the product.
             out.scales[row, i // RUN * 2] = scale
-            out.scales[row, i // RUN * 2 + 1] = total(load(x, i) + load(x, i + LANES))
+            out.scales[row, i // RUN * 2 + 1] = scale * total(load(values, i) + load(values, i + LANES))
 
 
 class Strips(NamedTuple):

@@ -124,7 +124,8 @@ def _lanes_at(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> 
 @instruction
 def load(typing: Any, array: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_lanes_at(context, builder, array, *values), align=4)
+        lanes = builder.load(_lanes_at(context, builder, array, *values), align=2)
+        return builder.sitofp(lanes, FLOATS) if array.dtype == types.int16 else lanes
 
     return VECTOR(array, types.int64), emit
 
