@@ -1,11 +1,13 @@
 """The command line, and how the two processes start and end."""
 
+import json
 import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -45,7 +47,8 @@ def failure(*flags, **options):
 
 @pytest.fixture
 def own_parrot(sentencepiece_folder):
-    with running_server("--max-model-len", 1_000_000, model=sentencepiece_folder, module=PARROT) as server:
+    flags = "--max-model-len", 1_000_000, "--drain-seconds", 0.2
+    with running_server(*flags, model=sentencepiece_folder, module=PARROT) as server:
         yield server
 
 
@@ -94,6 +97,8 @@ def test_alive_but_not_ready_while_loading(sentencepiece_folder, tmp_path):
             assert http.get("/ready").status_code == 200
 
         engine = engine_of(server)
+        if sys.platform == "linux":
+            engine.suspend()
         server.process.kill()
         wait_for(lambda: has_ended(engine))
 
@@ -114,7 +119,7 @@ def test_open_requests_get_an_error_when_the_engine_dies(own_parrot):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_both_processes_cleanly(own_parrot, number):
+def test_ctrl_c_or_the_end_of_the_drain_time_ends_both_processes_cleanly(own_parrot, number):
     engine, log = engine_of(own_parrot), own_parrot.log
     with ThreadPoolExecutor() as pool:
         whole = pool.submit(own_parrot.http.post, COMPLETIONS, json=ENDLESS)
@@ -124,7 +129,53 @@ def test_a_signal_ends_both_processes_cleanly(own_parrot, number):
         assert whole.result().json()["error"]["code"] == "shutting_down"
     assert own_parrot.process.wait(PATIENCE_SECONDS) == 0
     assert has_ended(engine)
-    assert own_parrot.log == log
+    [line] = own_parrot.log.removeprefix(log).splitlines()
+    assert "status=503 error=shutting_down" in line
+
+
+def test_sigterm_refuses_new_requests_and_finishes_accepted_ones(sentencepiece_folder):
+    body = {"prompt": [5], "max_tokens": 50}
+    with running_server(model=sentencepiece_folder, module=PARROT) as server:
+        engine = engine_of(server)
+        engine.suspend()
+        with (
+            server.open_request(COMPLETIONS, **body, stream=True) as streamed,
+            server.open_request("/tokenize") as slow,
+        ):
+            stream = streamed.getresponse()
+            slow.getresponse().read()
+            slow.request(
+                "POST", COMPLETIONS, headers={"content-length": len(json.dumps(body)), "expect": "100-continue"}
+            )
+            assert slow.sock.recv(100).startswith(b"HTTP/1.1 100")  # accepted, with its body still to come
+            server.process.terminate()
+            wait_for(lambda: server.http.get("/ready").status_code == 503)
+            server.process.terminate()  # a second one does not cut the drain short
+            late = server.http.post(COMPLETIONS, json=body)
+            assert (late.status_code, late.headers["retry-after"]) == (503, "1")
+            assert server.http.get("/health").status_code == 200
+            engine.resume()
+            assert stream.read().endswith(b"data: [DONE]\n\n")
+            slow.send(json.dumps(body).encode())
+            assert json.load(slow.getresponse())["usage"]["completion_tokens"] == 50
+        assert server.process.wait(PATIENCE_SECONDS) == 0
+        assert has_ended(engine)
+
+
+def test_a_frozen_engine_ends_the_server_but_an_idle_or_busy_one_does_not(sentencepiece_folder):
+    flags = "--max-model-len", 1_000_000, "--stall-seconds", 2
+    with running_server(*flags, model=sentencepiece_folder, module=PARROT) as server:
+        time.sleep(2.5)
+        with server.open_request(COMPLETIONS, **ENDLESS) as whole:
+            time.sleep(2.5)
+            assert server.http.get("/health").status_code == 200
+            (engine := engine_of(server)).suspend()
+            assert json.load(whole.getresponse())["error"]["code"] == "engine_failed"
+        with suppress(httpx2.TransportError):  # the port closes a moment later
+            assert server.http.get("/health").status_code == 503
+        assert server.process.wait(PATIENCE_SECONDS) == 1
+        assert "no progress for 2 s" in server.log.splitlines()[-1]
+        assert has_ended(engine)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
