@@ -12,7 +12,7 @@ from scheduler.constraint import Allowed, ConstraintError
 # llguidance's own limits count work, not time, so a grammar passes or fails alike on every machine.
 LIMITS = LLParserLimits(verbose_errors=False)
 # Positions in the grammar that we wrapped around the caller's, and quotations of a schema, would only mislead.
-NOISE = re.compile(r"(at )?\d+\(\d+\): |\n *\d+ \| [^\n]*%json.*|\n<(non-verbose|state|backtrace)>.*", re.DOTALL)
+NOISE = re.compile(r"(at )?\d+\(\d+\): |\n *\d+ \| [^\n]*%json.*|\n<(non-verbose|state|backtrace)/?>.*", re.DOTALL)
 REASON_CHARACTERS = 500
 SPECIAL_MARK = b"\xff"  # what llguidance puts before the bytes of a special token
 
@@ -69,4 +69,5 @@ class Compiler:
 
     def check(self, matcher: LLMatcher) -> None:
         if matcher.is_error():
-            raise ConstraintError(NOISE.sub("", matcher.get_error())[:REASON_CHARACTERS].strip())
+            reason = NOISE.sub("", matcher.get_error())[:REASON_CHARACTERS].strip()
+            raise ConstraintError("no token can go on from here" if reason == "NoExtensionBias" else reason)

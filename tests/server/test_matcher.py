@@ -59,7 +59,8 @@ def test_looking_ahead_changes_no_mask(matchers, name):
 def test_a_slow_grammar_has_its_masks_made_by_another_thread(matchers, monkeypatch):
     lark = GRAMMARS["person"]
     tokens, masks = walk(started(matchers, lark), random.Random(0))
-    monkeypatch.setattr(matcher, "SLOW_DEBT_SECONDS", -1)
+    monkeypatch.setattr(matcher, "MASK_SECONDS", -1)  # every mask overspends
+    started(matchers, lark).allowed([])
     constraint, lane_is_open = started(matchers, lark), threading.Event()
     for token, mask in zip(tokens, masks, strict=True):
         assert (constraint.allowed([token]), constraint.forced()) == ([mask], [])
@@ -70,6 +71,9 @@ def test_a_slow_grammar_has_its_masks_made_by_another_thread(matchers, monkeypat
         lane_is_open.set()
         while not constraint.ready():
             constraint.wait()
+    monkeypatch.setattr(matcher, "MASK_SECONDS", 1)
+    started(matchers, lark)  # its first mask pays the debt
+    assert len(started(matchers, lark).allowed(tokens[:2])) == 3
 
 
 def test_a_compilation_is_cut_off_at_the_time_limit(folder, monkeypatch, tmp_path):

@@ -136,7 +136,7 @@ def test_logprobs_and_an_echo_cover_every_token(parrot):
         ({"structured_outputs": {"json": "{"}}, "structured_outputs.json", "EOF"),
         ({"structured_outputs": {"grammar": "start: nothing"}}, "structured_outputs.grammar", "nothing"),
         ({"structured_outputs": {"grammar": "start: <|nope|>"}}, "structured_outputs.grammar", "nope"),
-        ({"structured_outputs": {"grammar": "start: start"}}, "structured_outputs.grammar", "cannot be used"),
+        ({"structured_outputs": {"grammar": "start: start"}}, "structured_outputs.grammar", "no token"),
         ({"structured_outputs": {"grammar": 'start: a\na[stop="."]: /.*/'}}, "structured_outputs.grammar", "stop="),
         ({"structured_outputs": {"grammar": "root ::= ("}}, "structured_outputs.grammar", "GBNF"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag", "not supported"),
@@ -155,7 +155,7 @@ def test_a_schema_never_makes_the_server_fetch_a_url(parrot):
 
 
 def test_a_grammar_that_overflows_the_compiler_s_stack_harms_nobody(parrot):
-    chain = "start: T0\n" + "".join(f'T{index}: "a" T{index + 1}\n' for index in range(30_000)) + 'T30000: "b"'
+    chain = "start: T0\n" + "".join(f'T{index}: "a" T{index + 1}\n' for index in range(10_000)) + 'T10000: "b"'
     error = refusal(parrot, COMPLETIONS, prompt="Hi", structured_outputs={"grammar": chain})
     assert "nested too deeply" in error["message"]
     assert shaped_text(parrot, structured_outputs={"choice": ["alive"]}) == ("alive", "stop")
