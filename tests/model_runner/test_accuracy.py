@@ -27,18 +27,24 @@ SHAPES = {
 }
 
 
+@pytest.fixture
+def prompts(backend):
+    interpreted = backend == "triton" and not torch.cuda.is_available()
+    return [PROMPTS[0][:135], PROMPTS[1]] if interpreted else PROMPTS  # the interpreter is slow
+
+
 @pytest.mark.parametrize("name", CHECKPOINTS)
-def test_logprobs_match_transformers(backend, tolerance, tmp_path, name):
+def test_logprobs_match_transformers(backend, tolerance, prompts, tmp_path, name):
     reference = harness.save_tiny(tmp_path, **CHECKPOINTS[name])
-    ours = harness.score(load_runner(harness.settings(backend, tmp_path)), *PROMPTS)
-    np.testing.assert_allclose(ours, harness.score_with_transformers(reference, *PROMPTS), atol=tolerance)
+    ours = harness.score(load_runner(harness.settings(backend, tmp_path)), *prompts)
+    np.testing.assert_allclose(ours, harness.score_with_transformers(reference, *prompts), atol=tolerance)
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_unusual_shapes_match_the_reference(backend, tolerance, name):
+def test_unusual_shapes_match_the_reference(backend, tolerance, prompts, name):
     if backend == "torch":
         pytest.skip("it is the reference")
     device = harness.settings(backend).device  # random weights differ from device to device
     runners = (harness.random_runner(SHAPES[name], b, device=device) for b in (backend, "torch"))
-    ours, reference = (harness.score(runner, *PROMPTS) for runner in runners)
+    ours, reference = (harness.score(runner, *prompts) for runner in runners)
     np.testing.assert_allclose(ours, reference, atol=tolerance)
