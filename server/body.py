@@ -16,6 +16,7 @@ from server.errors import ApiError
 
 # The group takes what must stay as it is: an escaped backslash, or both halves of a pair.
 LONE_SURROGATE = re.compile(rb"\\(?:(\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})|ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
+MOST_ESCAPES = 500_000  # each match costs 200 bytes; a half pair after this many is refused as bad JSON
 
 
 class Fields(BaseModel):
@@ -69,7 +70,8 @@ def parse(body: bytes, fields: type[AnyFields]) -> AnyFields:
     if body.count(b",") > limits.BODY_COMMAS or sum(map(body.count, (b"[", b"{", b":"))) > limits.BODY_BRACKETS:
         raise ApiError("The request body holds too many JSON values.", status=413)
     # Clients that cut text in the middle of an emoji send half of it again on every turn, so it cannot be an error.
-    body = LONE_SURROGATE.sub(lambda match: match[0] if match[1] else rb"\ufffd", body.removeprefix(BOM_UTF8))
+    body = body.removeprefix(BOM_UTF8)
+    body = LONE_SURROGATE.sub(lambda match: match[0] if match[1] else rb"\ufffd", body, count=MOST_ESCAPES)
     try:
         data = from_json(body)
     except ValueError as error:

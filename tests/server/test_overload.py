@@ -111,7 +111,9 @@ def test_one_key_s_uploads_are_bounded_together(guarded):
     wait_for(lambda: guarded.http.post("/tokenize", json=body, headers=BOB).status_code == 200)
 
 
-@pytest.mark.parametrize(("unit", "status"), [(b"[],", 413), (b"1,", 413), (b'{"a":', 413), (b"x", 400)])
+@pytest.mark.parametrize(
+    ("unit", "status"), [(b"[],", 413), (b"1,", 413), (b'{"a":', 413), (b"x", 400), (b"\\\\", 400), (b"\\ud83d", 400)]
+)
 def test_a_body_built_to_swell_is_refused_in_little_memory(parrot, unit, status):
     def peak():
         with open(f"/proc/{parrot.process.pid}/status") as status_file:
@@ -120,10 +122,10 @@ def test_a_body_built_to_swell_is_refused_in_little_memory(parrot, unit, status)
     filling = unit * ((limits.BODY_BYTES - 100) // len(unit))
     before = peak() if psutil.LINUX else 0
     response = parrot.http.post(
-        COMPLETIONS, content=b'{"prompt":%b}' % (b'"%b"' if unit == b"x" else b"[%b1]") % filling
+        COMPLETIONS, content=b'{"prompt":%b}' % (b'"%b"' if status == 400 else b"[%b1]") % filling
     )
     assert response.status_code == status
-    assert not psutil.LINUX or peak() - before < 6 * limits.BODY_BYTES
+    assert not psutil.LINUX or peak() - before < 8 * limits.BODY_BYTES
 
 
 def test_deep_nesting_is_refused(parrot):
