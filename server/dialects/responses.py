@@ -151,7 +151,9 @@ class ResponseWriter(BlockWriter):
         return self._event("created", response=self._envelope) + self._event("in_progress", response=self._envelope)
 
     def start(self, block: Block) -> bytes:
-        item = self._item(block) | {"status": "in_progress"} | ({} if block.call else {"content": []})
+        item = self._item(block) | {"status": "in_progress"}
+        if not block.call:
+            item["content"] = []
         events = self._event("output_item.added", output_index=block.position, item=item)
         if not block.call:
             events += self._event("content_part.added", **_place(block), part=_part(block))

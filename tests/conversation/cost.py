@@ -1,5 +1,6 @@
 """`python -m tests.conversation.cost`: the HTTP process's processor time for a streamed token, in each dialect."""
 
+import random
 import statistics
 
 import psutil
@@ -7,7 +8,7 @@ import psutil
 from tests.conftest import running_server
 from tests.conversation.samples import HI, WEATHER, tools
 
-TOKENS, ROUNDS = 4000, 15
+TOKENS, ROUNDS = 4000, 60
 BODIES = {
     "chat": ("/v1/chat/completions", {"messages": HI, "max_tokens": TOKENS}),
     "chat with tools": ("/v1/chat/completions", {"messages": HI, "max_tokens": TOKENS, "tools": tools(WEATHER)}),
@@ -21,7 +22,7 @@ if __name__ == "__main__":
     with running_server("--max-model-len", 8192, module="tests.server.parrot") as server:
         process = psutil.Process(server.process.pid)
         for _ in range(ROUNDS):
-            for name, (path, body) in BODIES.items():
+            for name, (path, body) in random.sample(list(BODIES.items()), len(BODIES)):
                 before = sum(process.cpu_times()[:2])
                 server.http.post(path, json=body | WORDS).raise_for_status()
                 costs[name].append((sum(process.cpu_times()[:2]) - before) / TOKENS)

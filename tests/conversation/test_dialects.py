@@ -4,8 +4,13 @@ import json
 from itertools import groupby
 
 import anthropic
+import httpx2
+import openai
 import pytest
 
+from server.dialects import messages, responses
+from server.errors import ApiError
+from server.events import Usage
 from tests.conversation.samples import CLOCK, HI, TWO_CALLS, WEATHER, named_events, tools
 from tests.server.calls import CHAT, both_ways, chunks, refusal
 from tests.server.test_conformance import check  # noqa: F401 (a fixture)
@@ -136,6 +141,21 @@ def test_c33_the_billing_block_does_not_defeat_the_cache(actor):
     first, second, longer = usage(1), usage(22), usage(3, "In French!")
     assert first["cache_read_input_tokens"] < 64 < len("Be brief. " * 30) < second["cache_read_input_tokens"]
     assert sum(longer.values()) == sum(second.values()) + 1
+
+
+def test_the_sdks_raise_when_a_stream_fails(load):
+    def failing(dialect):
+        _, writer = dialect.translate(json.dumps({"input": "Hi", "messages": HI}).encode(), load("qwen3"))
+        stream = writer.opening(Usage(1, 0, 0, 0)) + writer.failure(ApiError("The engine died.", status=503))
+        client = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200, content=stream)))
+        return {"base_url": "http://127.0.0.1", "api_key": "unused", "http_client": client}
+
+    with pytest.raises(openai.APIError, match="engine died"):
+        list(openai.OpenAI(**failing(responses)).responses.create(model="m", input="Hi", stream=True))
+    with pytest.raises(anthropic.APIError, match="engine died"):
+        list(
+            anthropic.Anthropic(**failing(messages)).messages.create(model="m", messages=HI, max_tokens=1, stream=True)
+        )
 
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}

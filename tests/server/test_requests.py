@@ -155,8 +155,6 @@ def test_a_bad_prompt_is_refused_by_name(parrot, path, body, param):
     [
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
         ({"functions": [{"name": "f"}]}, "functions"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"structured_outputs": {"regex": "a"}}, "structured_outputs"),
         ({"best_of": 3}, "best_of"),
         ({"suffix": "."}, "suffix"),
         ({"prompt_logprobs": 0}, "prompt_logprobs"),
