@@ -73,7 +73,13 @@ class CpuBackend:
         return Capacity(pages=0, context=0, slots=256, step_tokens=512, step_outputs=256, efficient_rows=8)
 
     def affordable_pages(self, forward: Callable[[], None], capacity: Capacity, asked: bool) -> int:
-        return host.pool_bytes(asked) // Pool(self._model, self._instructions, self._kv_bits, pages=1).bytes
+        model, mixture = self._model, self._model.mixture
+        widths = model.intermediate + (mixture.chosen * (mixture.intermediate + 2 * model.hidden) if mixture else 0)
+        row_bytes = 6 * widths + 28 * max(model.hidden, model.heads * model.head_size)  # about all of `_buffer`'s
+        step_bytes = capacity.step_tokens * row_bytes + capacity.step_outputs * 4 * model.vocabulary
+        host.require_memory(step_bytes, "the buffers for --max-num-batched-tokens and --max-num-seqs")
+        room = min(host.pool_bytes(asked), host.memory()[1] - step_bytes)
+        return room // Pool(model, self._instructions, self._kv_bits, pages=1).bytes
 
     def allocate(self, capacity: Capacity, tables: SlotTables) -> None:
         model, threads = self._model, self._threads
@@ -133,7 +139,7 @@ class CpuBackend:
         routes, chosen = self._routes, mixture.chosen
         add(mixing.route, Items(x.count), self.linear(x, experts.router).values, int(mixture.renormalize), routes)
         add(mixing.sort, Items(np.ones(1, np.int64)), x.count, routes)
-        inputs = self._integers(model.hidden, chosen)
+        inputs = self._integers(model.hidden, chosen, "sorted")  # apart from x, even if one expert is chosen
         add(mixing.scatter, Items(x.count), x.values, routes, inputs)
 
         def multiply(x: Integers, matrix: Matrix, finish: int, out: Array) -> Rows:
@@ -198,10 +204,10 @@ class CpuBackend:
     def _norming(self, gain: Tensor) -> tuple[Array, int, float]:
         return _pad_to(gain, padded(len(gain), PANEL)), len(gain), self._model.norm_epsilon
 
-    def _integers(self, width: int, per_row: int = 1) -> Integers:
+    def _integers(self, width: int, per_row: int = 1, purpose: str = "rounded") -> Integers:
         # One more panel keeps rows of a power of two from falling in the same cache sets.
-        values = self._buffer("integers", width + PANEL, per_row, np.int16)
-        return Integers(values, self._buffer("scales", 2 * padded(width, PANEL) // RUN, per_row))
+        values = self._buffer(f"{purpose} values", width + PANEL, per_row, np.int16)
+        return Integers(values, self._buffer(f"{purpose} scales", 2 * padded(width, PANEL) // RUN, per_row))
 
     def _buffer(self, purpose: str, width: int, per_row: int = 1, dtype: Any = np.float32) -> Array:
         shape = self._capacity.step_tokens * per_row, padded(width, PANEL)

@@ -19,10 +19,22 @@ Array = NDArray[Any]
 # Kernels allocate nothing, so they need no reference counts. No fast-math either: sums run in the order written.
 OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
-# Numba keys its cache by processor, but would miss a change to a function that a kernel calls from another file.
-_sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
-_cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-numba.config.CACHE_DIR = str(_cache_home / "tokenmill" / f"cpu-{_sources.hexdigest()[:16]}")
+
+def _cache_folder() -> Path | None:
+    # Numba keys its cache by processor, but would miss a change to a function that a kernel calls from another file.
+    sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+    try:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        folder = home / "tokenmill" / f"cpu-{sources.hexdigest()[:16]}"
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # the second, for a user with no home
+        return None
+    return folder if os.access(folder, os.W_OK) else None
+
+
+# With no folder of ours, Numba would fail, or keep kernels where a change to the sources does not replace them.
+numba.config.CACHE_DIR = str(_cache_folder() or "")
+CACHED = bool(numba.config.CACHE_DIR)
 
 
 def native(function: Function) -> Function:
@@ -32,7 +44,7 @@ def native(function: Function) -> Function:
 
 def standalone(function: Function) -> Function:
     """Compiles a function for Python to call. It releases the GIL."""
-    return cast(Function, numba.njit(**OPTIONS, nogil=True, cache=True)(function))
+    return cast(Function, numba.njit(**OPTIONS, nogil=True, cache=CACHED)(function))
 
 
 def instruction(define: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,7 +75,7 @@ def _compile(kernel: Callable[..., None], record_type: Any) -> tuple[Any, Any]:
     name = f"{kernel.__name__}_{hashlib.sha256(str(record_type).encode()).hexdigest()[:8]}"
     entry.__qualname__, save.__qualname__ = name, f"{name}_save"
     signature = types.void(types.int64, types.int64, types.CPointer(record_type))
-    return numba.cfunc(signature, **OPTIONS, cache=True)(entry), standalone(save)
+    return numba.cfunc(signature, **OPTIONS, cache=CACHED)(entry), standalone(save)
 
 
 @instruction

@@ -40,7 +40,7 @@ class Scratch(NamedTuple):
 
 class CpuSampler:
     def __init__(self, logits: Array, vocabulary: int, slot_tokens: Array, threads: int) -> None:
-        rows, width = logits.shape
+        (rows, width), self._slot_tokens = logits.shape, slot_tokens
         self._workers, self._program, self._count = shared_workers(threads), Program(), np.zeros(1, np.int64)
         tokens, values = (zeros(rows * vocabulary, dtype=dtype) for dtype in (np.int32, np.float32))
         self._inputs = Inputs(
@@ -57,7 +57,10 @@ class CpuSampler:
         for buffer, values in zip(self._inputs, vars(draws).values(), strict=True):
             buffer[: len(values)] = values
         self._workers.run(self._program)
-        return Samples(*(buffer[:rows].copy() for buffer in self._outputs))
+        samples = Samples(*(buffer[:rows].copy() for buffer in self._outputs))
+        # Only now: while the kernel runs, other threads read these places as the history of a draft's later rows.
+        self._slot_tokens[draws.rows["slot"], draws.rows["position"]] = samples.tokens
+        return samples
 
 
 @native
@@ -72,12 +75,13 @@ def _sample(
         for i in range(0, len(raw), LANES):
             store(scores, i, load(raw, i))
         _adjust(scores[:vocabulary], draw, inputs, history[: draw.position], scratch.counts[thread])
-        history[draw.position] = _choose(scores, draw, scratch.ids[thread], scratch.uniforms[thread])
-    out.tokens[row] = token = history[draw.position]
+        out.tokens[row] = _choose(scores, draw, scratch.ids[thread], scratch.uniforms[thread])
+    else:
+        out.tokens[row] = history[draw.position]
     if draw.alternatives >= 0:
         peak = _peak(raw)
         log_sum = math.log(_weigh(raw, peak, 1.0, scores))
-        out.logprobs[row] = raw[token] - peak - log_sum
+        out.logprobs[row] = raw[out.tokens[row]] - peak - log_sum
         _rank(raw, out.top_tokens[row, : draw.alternatives])
         for i in range(draw.alternatives):
             out.top_logprobs[row, i] = raw[out.top_tokens[row, i]] - peak - log_sum

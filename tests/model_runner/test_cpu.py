@@ -1,14 +1,23 @@
 """What is particular to the cpu back end: its instruction sets, and the limits of its integers."""
 
+import os
 import re
+import subprocess
+import sys
 
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
 import torch
 
+from model_runner.architecture import Mixture
+from model_runner.batch import Batch
 from model_runner.checkpoint import RandomCheckpoint
 from model_runner.cpu import backend, tile
+from model_runner.cpu.sampler import CpuSampler
+from model_runner.draws import SlotSampling
+from scheduler.messages import Sampling
+from scheduler.plan import Admission, Chunk
 from tests.model_runner import harness
 
 MODEL = harness.architecture(hidden=320, head_size=80, attention_scale=0.2)
@@ -62,3 +71,43 @@ def test_the_worst_inputs_overflow_no_sum(monkeypatch):
 
     ours, reference = (harness.score(harness.random_runner(MODEL, b), PROMPTS[0]) for b in ("cpu", "torch"))
     np.testing.assert_allclose(ours, reference, atol=1e-3)
+
+
+def test_a_mixture_that_chooses_one_expert():
+    model = harness.architecture(mixture=Mixture(experts=4, chosen=1, intermediate=44, renormalize=False, layers=(0,)))
+    prompt = harness.random_tokens(40)
+    ours, reference = (harness.score(harness.random_runner(model, b), prompt) for b in ("cpu", "torch"))
+    np.testing.assert_allclose(ours, reference, atol=5e-3)
+
+
+def test_rejected_drafts_leave_no_penalty_behind():
+    """A draft's rows run on several threads, and each replaces a token that the later ones are counting."""
+    length, drafts = 100_000, range(2, 10)
+    tokens, logits = np.zeros((1, length + 16), np.int32), np.zeros((8, 16), np.float32)
+    logits[:, 1], logits[:, drafts] = 1, 2
+    sampler, settings = CpuSampler(logits, 16, tokens, threads=2), SlotSampling(1, 16)
+
+    def sample(prompt_length, sampling, last_position, rows):
+        settings.admit(Admission(0, prompt_length, 0, sampling))
+        return sampler.sample(settings.draws(Batch.of([Chunk(0, last_position + 1 - rows, rows, rows)]), {})).tokens
+
+    for _ in range(100):
+        tokens[0, length : length + 8] = drafts
+        sample(1, Sampling(presence_penalty=2, logit_bias=((1, 100.0),)), length + 7, rows=8)
+    for token in drafts:  # in the prompt, where it earns no penalty
+        tokens[0, :length] = token
+        sampling = Sampling(presence_penalty=2, logit_bias=((token, 0.5),))
+        assert sample(length, sampling, length - 1, rows=1).tolist() == [token]
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_kernels_are_kept_in_the_cache_folder_or_nowhere(tmp_path, writable):
+    home = tmp_path / "home"
+    home.mkdir() if writable else home.write_text("not even root can make a folder in a file")
+    script = (
+        "from model_runner.cpu import workers;"
+        "workers.Workers(1).run(workers.Program()); print(workers._lead.stats.cache_path)"
+    )
+    environment = os.environ | {"XDG_CACHE_HOME": str(home)}
+    folder = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).strip()
+    assert folder.startswith(str(home)) if writable else folder == "None"
