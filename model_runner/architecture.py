@@ -18,9 +18,12 @@ class Rotary:
 
     def table(self, context: int) -> Tensor:
         """float32 [context, 2, pairs]: the cosines, then the sines."""
-        # Angles are float32, as in training. Their cosines are taken in float64 so that they round one way anywhere.
-        angles = (torch.arange(context).float()[:, None] * torch.tensor(self.frequencies)).double()
-        return (torch.stack([angles.cos(), angles.sin()], dim=1) * self.magnitude).float()
+        table = torch.empty(context, 2, len(self.frequencies))
+        for positions in torch.split(torch.arange(context), 4096):  # all at once would borrow six times the table
+            # Angles are float32, as in training. Their cosines are float64, so that they round one way anywhere.
+            angles = (positions.float()[:, None] * torch.tensor(self.frequencies)).double()
+            table[positions] = (torch.stack([angles.cos(), angles.sin()], dim=1) * self.magnitude).float()
+        return table
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from scheduler.messages import MAX_TOP_LOGPROBS
 from scheduler.plan import Admission
 
 GREEDY_BELOW = 1e-5  # a smaller temperature would overflow float32, and chooses the likeliest token anyway
+NO_BIASES = np.empty((2, 0))  # tokens, then values
 DRAW = np.dtype(
     [
         ("key", np.uint64),  # of the noise: a hash of seed, choice and position
@@ -61,7 +62,10 @@ class SlotSampling:
     def __init__(self, slots: int, vocabulary: int) -> None:
         self._vocabulary = vocabulary
         self._draws = np.zeros(slots, DRAW)
-        self._biased: dict[int, Admission] = {}
+        self._first_stop = np.zeros(slots, np.int64)  # the first position at which a stop token may be chosen
+        # Both are [slot, whether stop tokens may be chosen].
+        self._biases = [(NO_BIASES, NO_BIASES)] * slots
+        self._bias_counts = np.zeros((slots, 2), np.int32)
 
     def admit(self, admission: Admission) -> None:
         s, slot = admission.sampling, admission.slot
@@ -74,32 +78,35 @@ class SlotSampling:
             s.temperature if s.temperature >= GREEDY_BELOW else 0,
             *(s.top_p, s.min_p, s.presence_penalty, s.frequency_penalty, s.repetition_penalty),
         )
-        self._biased.pop(slot, None)
-        if s.logit_bias or s.min_tokens:
-            self._biased[slot] = admission
+        given = dict(s.logit_bias)
+        early = given | dict.fromkeys(s.stop_tokens if s.min_tokens else (), -np.inf)
+        self._first_stop[slot] = admission.prompt_length + s.min_tokens
+        self._biases[slot], self._bias_counts[slot] = (_as_array(early), _as_array(given)), (len(early), len(given))
 
     def draws(self, batch: Batch, masks: Mapping[int, bytes]) -> Draws:
         rows = self._draws[batch.slots[batch.output_rows]]
         rows["position"] = batch.positions[batch.output_rows] + 1
         rows["key"] = _mix(rows["key"] + rows["position"].astype(np.uint64))
-        tokens: list[int] = []
-        values: list[float] = []
-        for row in np.flatnonzero(np.isin(rows["slot"], list(self._biased))) if self._biased else ():
-            draw = rows[row]
-            biases = _biases(self._biased[draw["slot"]], draw["position"])
-            draw["first_bias"], draw["last_bias"] = len(tokens), len(tokens) + len(biases)
-            tokens += biases
-            values += biases.values()
+        tokens, values = self._lay_out_biases(rows)
         if masks:
             rows["mask"][list(masks)] = range(len(masks))
         words = np.frombuffer(bytearray().join(masks.values()), np.int32).reshape(-1, -(-self._vocabulary // 32))
-        return Draws(rows, np.array(tokens, np.int32), np.array(values, np.float32), words)
+        return Draws(rows, tokens.astype(np.int32), values.astype(np.float32), words)
+
+    def _lay_out_biases(self, rows: NDArray[np.void]) -> NDArray[np.float64]:
+        slots = rows["slot"]
+        may_stop = (rows["position"] >= self._first_stop[slots]).astype(int)
+        counts = self._bias_counts[slots, may_stop]
+        if not len(biased := counts.nonzero()[0]):
+            return NO_BIASES
+        rows["last_bias"] = counts.cumsum()
+        rows["first_bias"] = rows["last_bias"] - counts
+        chosen = zip(slots[biased].tolist(), may_stop[biased].tolist(), strict=True)
+        return np.concatenate([self._biases[slot][which] for slot, which in chosen], axis=1)
 
 
-def _biases(admission: Admission, position: int) -> dict[int, float]:
-    sampling = admission.sampling
-    too_early = position - admission.prompt_length < sampling.min_tokens
-    return dict(sampling.logit_bias) | dict.fromkeys(sampling.stop_tokens if too_early else (), -np.inf)
+def _as_array(biases: dict[int, float]) -> NDArray[np.float64]:
+    return np.array([list(biases), list(biases.values())], np.float64)
 
 
 def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:

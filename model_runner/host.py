@@ -1,7 +1,6 @@
-"""The cores and memory that this process may use, inside a container's limits."""
+"""The cores and memory that this process may use, inside the limits of a container, a service or a batch job."""
 
 import ctypes
-import math
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import psutil
 
 from model_runner.settings import StartupError
 
-CGROUP = Path("/sys/fs/cgroup")
+CGROUP, MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def allowed_cores() -> int:
@@ -17,25 +16,30 @@ def allowed_cores() -> int:
     process = psutil.Process()
     threads = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(psutil.cpu_count() or 1)
     cores = min(len(threads), psutil.cpu_count(logical=False) or len(threads))
-    match _control("cpu.max") or _control("cpu/cpu.cfs_quota_us") + _control("cpu/cpu.cfs_period_us"):
-        case [quota, period] if quota not in ("max", "-1"):
-            return max(1, min(cores, math.floor(int(quota) / int(period))))
-    return cores
+    # Version 2 of cgroups, then version 1.
+    quotas = [_words(group / "cpu.max") for group in _cgroups("")]
+    quotas += [_words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us") for group in _cgroups("cpu")]
+    for quota, period in filter(None, quotas):
+        if quota not in ("max", "-1"):
+            cores = min(cores, int(quota) // int(period))
+    return max(1, cores)
 
 
 def memory() -> tuple[int, int]:
     """Total and available bytes."""
     machine = psutil.virtual_memory()
-    # Version 2 of cgroups, then version 1. What else is charged to a container is mostly file cache.
-    for limit_file, stat_file, used_name in (
-        ("memory.max", "memory.stat", "anon"),
-        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    total, available = machine.total, machine.available
+    # What else is charged to a cgroup is mostly file cache.
+    for controller, limit_file, used_name in (
+        ("", "memory.max", "anon"),
+        ("memory", "memory.limit_in_bytes", "total_rss"),
     ):
-        match _control(limit_file), _control(stat_file):
-            case [limit], stat if limit != "max":
-                used = int(stat[stat.index(used_name) + 1]) if used_name in stat else 0
-                return min(machine.total, int(limit)), min(machine.available, int(limit) - used)
-    return machine.total, machine.available
+        for group in _cgroups(controller):
+            match _words(group / limit_file), _words(group / "memory.stat"):
+                case [limit], stat if limit != "max":
+                    used = int(stat[stat.index(used_name) + 1]) if used_name in stat else 0
+                    total, available = min(total, int(limit)), min(available, int(limit) - used)
+    return total, available
 
 
 def require_memory(needed: int, purpose: str) -> None:
@@ -58,6 +62,14 @@ def pool_bytes(asked: bool) -> int:
     return int(available * 0.9) if asked else min(total // 4, available // 2)
 
 
-def _control(name: str) -> list[str]:
-    path = CGROUP / name
-    return path.read_text().split() if path.exists() else []
+def _cgroups(controller: str) -> list[Path]:
+    """This process's cgroup and all above it, since any may set a limit. Version 2 names no controller."""
+    memberships = (line.split(":", 2) for line in _words(MEMBERSHIPS) if line.count(":") >= 2)
+    own = Path(next((path for _, names, path in memberships if controller in names.split(",")), "").lstrip("/"))
+    return [CGROUP / controller / group for group in (own, *own.parents)]
+
+
+def _words(path: Path) -> list[str]:
+    with suppress(OSError):
+        return path.read_text().split()
+    return []

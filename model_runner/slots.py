@@ -1,16 +1,22 @@
 """What the device remembers of each running sequence."""
 
+from itertools import groupby
+
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from scheduler.plan import PAGE_TOKENS, Capacity, StepPlan
+from scheduler.plan import Capacity, StepPlan, pages_for
+
+LONG_WRITE = 256  # entries that are worth a copy of their own
 
 
 class SlotTables:
     """Entries that no plan has written hold anything, and must not be used."""
 
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
-        pages = -(-capacity.context // PAGE_TOKENS)
+        pages = pages_for(capacity.context)
         # [slot, position]: the forward pass reads its tokens here, and the sampler writes them.
         self.tokens = torch.empty(capacity.slots, capacity.context + 1, dtype=torch.int32, device=device)
         # [group, slot, position // PAGE_TOKENS]
@@ -24,11 +30,19 @@ class SlotTables:
 
 
 def _write(table: Tensor, writes: list[tuple[int, list[int]]]) -> None:
-    entries: dict[int, int] = {}  # a later write replaces an earlier one
-    for start, values in writes:
-        entries.update(enumerate(values, start))
-    if entries:
-        # From pinned memory, the copy queues behind the running step instead of waiting for it.
-        pairs = torch.tensor([list(entries), list(entries.values())], pin_memory=table.is_cuda)
-        places, new = pairs.to(table.device, non_blocking=True)
-        table.view(-1)[places] = new.int()
+    """A later write replaces an earlier one."""
+    for long, group in groupby(writes, key=lambda write: len(write[1]) >= LONG_WRITE):
+        if long:
+            for start, values in group:
+                staged = _staged(values, np.int32, table)
+                table.view(-1)[start : start + len(values)].copy_(staged, non_blocking=True)
+        elif entries := {place: value for start, values in group for place, value in enumerate(values, start)}:
+            pairs = _staged([list(entries), list(entries.values())], np.int64, table)
+            places, new = pairs.to(table.device, non_blocking=True)
+            table.view(-1)[places] = new.int()
+
+
+def _staged(values: ArrayLike, dtype: DTypeLike, table: Tensor) -> Tensor:
+    """From pinned memory, a copy queues behind the running step instead of waiting for it."""
+    staged = torch.from_numpy(np.array(values, dtype))
+    return staged.pin_memory() if table.is_cuda else staged

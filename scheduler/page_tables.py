@@ -7,15 +7,11 @@ sequence while a plan in flight still uses it.
 from msgspec import Struct
 
 from scheduler.page_pool import PagePool
-from scheduler.plan import PAGE_TOKENS, Capacity, PageWrite, StepPlan
+from scheduler.plan import PAGE_TOKENS, Capacity, PageWrite, StepPlan, pages_for
 from scheduler.sequence import Sequence
 
 MIN_SHARED_TOKENS = 8  # fewer are not worth a page copy or a wait
 GROWTH_TOKENS = 128  # admission leaves each running sequence room for this much more output
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 def first_page_read(position: int, window: int | None) -> int:
@@ -35,7 +31,7 @@ class PageTables:
         self.pool = PagePool(capacity.pages)
         self._promised = 0  # pages that running sequences will soon ask for
         self._windows = capacity.windows
-        self._step_tokens = capacity.step_tokens
+        self._most_held = [capacity.window_pages(window) for window in capacity.windows]
         self._shared = not capacity.own_cache_chunk
 
     @property
@@ -62,9 +58,12 @@ class PageTables:
             if not self._can_resume(limit, last_missing):
                 break
         length, sources = best
-        firsts = [first_page_read(length, window) for window in self._windows]
+        firsts = self._firsts(length)
         tables = [[-1] * at + pages[at : length // PAGE_TOKENS] for at, pages in zip(firsts, found, strict=True)]
         return Hit(length, tables, sources)
+
+    def _firsts(self, position: int) -> list[int]:
+        return [first_page_read(position, window) for window in self._windows]
 
     def _can_resume(self, position: int, last_missing: list[int]) -> bool:
         return all(
@@ -74,11 +73,11 @@ class PageTables:
 
     def pages_to_admit(self, sequence: Sequence, hit: Hit) -> int:
         idle = sum(page >= 0 and not self.pool.references[page] for table in hit.tables for page in table)
-        return idle + len(hit.sources) + self._pages_ahead(sequence, pages_for(hit.tokens))
+        return idle + len(hit.sources) + self._pages_ahead(sequence, pages_for(hit.tokens), self._firsts(hit.tokens))
 
     def attach(self, sequence: Sequence, hit: Hit, plan: StepPlan) -> None:
         sequence.tables = hit.tables
-        sequence.first_held = [first_page_read(hit.tokens, window) for window in self._windows]
+        sequence.first_held = self._firsts(hit.tokens)
         sequence.planned = hit.tokens
         sequence.published = hit.tokens // PAGE_TOKENS
         sequence.room = pages_for(hit.tokens) * PAGE_TOKENS
@@ -95,7 +94,7 @@ class PageTables:
         for group, (table, first) in enumerate(zip(sequence.tables, sequence.first_held, strict=True)):
             if first < len(table):
                 plan.page_writes.append(PageWrite(sequence.slot, group, first, table[first:]))
-        self._promise(sequence, self._pages_ahead(sequence, pages_for(hit.tokens)))
+        self._promise(sequence)
 
     def advance(self, sequence: Sequence) -> None:
         """Publish the pages that launched plans fill, and give back those that a window has passed."""
@@ -105,6 +104,7 @@ class PageTables:
             for page in sequence.tables[group][sequence.first_held[group] : first]:
                 self.pool.release(page)
             sequence.first_held[group] = first
+        self._promise(sequence)
 
     def publish_all(self, sequence: Sequence) -> None:
         """Publish the last, part-filled page too."""
@@ -129,7 +129,7 @@ class PageTables:
             table += pages
             plan.page_writes.append(PageWrite(sequence.slot, group, have, pages))
         sequence.room = want * PAGE_TOKENS
-        self._promise(sequence, self._pages_ahead(sequence, want))
+        self._promise(sequence)
         return True
 
     def release(self, sequence: Sequence) -> None:
@@ -139,17 +139,15 @@ class PageTables:
             for table, first in zip(sequence.tables, sequence.first_held, strict=True):
                 if index >= first:
                     self.pool.release(table[index])
-        self._promise(sequence, 0)
+        self._promised -= sequence.pages_promised
 
-    def _pages_ahead(self, sequence: Sequence, have: int) -> int:
+    def _pages_ahead(self, sequence: Sequence, have: int, firsts: list[int]) -> int:
         """The most pages that a sequence adds to those it holds while it reads its tokens and grows a little."""
         stop = min(len(sequence.tokens) + GROWTH_TOKENS, sequence.end) if self._shared else sequence.end
-        ahead = max(pages_for(stop) - have, 0)
-        return sum(
-            ahead if window is None else min(ahead, pages_for(window + self._step_tokens) + 1)
-            for window in self._windows
-        )
+        ends = (min(pages_for(stop), first + most) for first, most in zip(firsts, self._most_held, strict=True))
+        return sum(max(end - have, 0) for end in ends)
 
-    def _promise(self, sequence: Sequence, pages: int) -> None:
+    def _promise(self, sequence: Sequence) -> None:
+        pages = self._pages_ahead(sequence, sequence.room // PAGE_TOKENS, sequence.first_held)
         self._promised += pages - sequence.pages_promised
         sequence.pages_promised = pages

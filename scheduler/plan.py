@@ -15,6 +15,10 @@ from scheduler.messages import Logprob, Sampling
 PAGE_TOKENS = 64
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 class Capacity(Struct, frozen=True):
     pages: int  # in one pool, numbered from 0, that all groups of layers draw on
     slots: int
@@ -31,6 +35,14 @@ class Capacity(Struct, frozen=True):
     # Prompts are then cut every this many tokens, a sequence starts only when all its pages can be promised, and there
     # are no prefix hits, drafts or preemption. A plan must have room for one such chunk beside a row for each slot.
     own_cache_chunk: int | None = None
+
+    def window_pages(self, window: int | None) -> int:
+        """The most pages that one table holds at once. A step's first row reads a window, and the others add to it."""
+        return pages_for(self.context) if window is None else pages_for(window + self.step_tokens) + 1
+
+    def most_pages(self, tokens: int) -> int:
+        """The most that a sequence of this length holds at once."""
+        return sum(min(pages_for(tokens), self.window_pages(window)) for window in self.windows)
 
 
 class Admission(Struct, frozen=True):

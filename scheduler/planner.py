@@ -12,6 +12,7 @@ from scheduler.sequence import Sequence, common_tokens
 from scheduler.waiting import WaitingQueue
 
 READERS_AHEAD = 16  # prompts admitted even when a step cannot read them all, so that short ones can pass long ones
+ADMITTED_TOKENS = 1 << 17  # a step stops admitting after this many: even cached ones must be hashed and copied
 
 
 class Batch(Struct):
@@ -144,16 +145,18 @@ class Planner:
         return self._blocked is not None and self._blocked[0] is sequence and self._blocked[1] > self.pages.unpromised
 
     def _admit(self, batch: Batch) -> None:
-        unread = sum(reader.unread for reader in self.readers)
+        unread, examined = sum(reader.unread for reader in self.readers), 0
         while (
             self.queue
             and len(self._free_slots) > len(self._leaders)  # a follower keeps its claim to a slot
+            and examined < ADMITTED_TOKENS
             and (len(self.readers) < READERS_AHEAD or unread < self._capacity.step_tokens)
         ):
             sequence = self.queue.first()
             if self._lacks_pages(sequence):
                 return
             self._blocked = None
+            examined += len(sequence.tokens)
             sequence.first_output = len(sequence.scores) if sequence.scoring else len(sequence.tokens) - 1
             hit = self.pages.find(sequence, sequence.first_output)
             if self._follow(sequence, hit.tokens):

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from model_runner import host
 from model_runner.batch import Batch
+from model_runner.capacity import check_context, check_room
 from model_runner.draws import Draws, Samples
 from model_runner.fallback.model import Cache, TransformersModel
+from model_runner.fingerprint import fingerprint
 from model_runner.reference.sampler import sample
 from model_runner.runner import ModelRunner
 from model_runner.settings import RunnerInfo, RunnerSettings, StartupError
 from model_runner.slots import SlotTables
-from scheduler.plan import PAGE_TOKENS, Capacity
+from scheduler.plan import PAGE_TOKENS, Capacity, pages_for
 
 SLOTS = 16  # sequences take turns, so more of them add no speed
 CHUNK_TOKENS = {"cpu": 64, "cuda": 256}
@@ -76,7 +78,6 @@ def load_fallback(
     model_context: int,
     reason: str,
     settings: RunnerSettings,
-    fingerprint: Callable[..., str],
     progress: Callable[[str], None],
 ) -> FallbackRunner:
     tuned_only = {
@@ -120,17 +121,15 @@ def _fit_capacity(model: TransformersModel, model_context: int, settings: Runner
     slots = settings.max_num_seqs or max(1, min(SLOTS, room // 2 // max(model.sequence_bytes, 1)))
     fitting = max(room - slots * model.sequence_bytes, 0) // max(model.token_bytes, 1) // PAGE_TOKENS * PAGE_TOKENS
     context = settings.max_model_len or model_context
-    tokens = asked or min(fitting, slots * (context + -context % PAGE_TOKENS))
-    if fitting < max(tokens, PAGE_TOKENS):
-        raise StartupError(f"too little memory: after the weights, there is room for only {fitting} tokens of KV cache")
-    if tokens < (settings.max_model_len or 0):
-        raise StartupError(f"--max-model-len is {settings.max_model_len}, but the KV cache holds only {tokens} tokens")
+    tokens = asked or min(fitting, slots * pages_for(context) * PAGE_TOKENS)
+    check_room(fitting, asked)
+    check_context(settings, tokens)
     if not settings.max_model_len:
         context = min(context, tokens, max(tokens // min(slots, WHOLE_CONTEXTS), LONG_CONTEXT))
     step_tokens = settings.max_num_batched_tokens or slots + 2 * chunk
     if step_tokens < slots + chunk:
         raise StartupError(f"on the slow path, --max-num-batched-tokens must be at least {slots + chunk}")
-    return Capacity(-(-tokens // PAGE_TOKENS), slots, context, step_tokens, slots + chunk, own_cache_chunk=chunk)
+    return Capacity(pages_for(tokens), slots, context, step_tokens, slots + chunk, own_cache_chunk=chunk)
 
 
 def _sampler(

@@ -46,7 +46,8 @@ def adjust(logits: Floats, draw: np.void, draws: Draws, history: Ints) -> Floats
 
 def choose(scores: Floats, draw: np.void) -> int:
     """The winner of a race in which a token's time is its noise over its weight."""
-    if draw["temperature"] == 0:
+    scores = np.where(np.isnan(scores), -np.inf, scores)
+    if draw["temperature"] == 0 or not np.isfinite(scores.max()):
         return int(scores.argmax())
     return int((filtered_weights(scores, draw) / noise(int(draw["key"]), len(scores))).argmax())
 

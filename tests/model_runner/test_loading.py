@@ -7,6 +7,8 @@ import pytest
 from model_runner import host
 from model_runner.load import load_runner
 from model_runner.settings import StartupError
+from scheduler.engine import Engine
+from scheduler.messages import Sampling, Submit
 from tests.model_runner import harness
 
 
@@ -47,6 +49,7 @@ def test_a_model_that_cannot_load(tmp_path, damage, message):
         ({"max_model_len": 1025}, "the model's limit is 1024"),
         ({"max_model_len": 512, "kv_cache_tokens": 256}, "holds only 256"),
         ({"kv_cache_tokens": 10**12}, "too little memory"),
+        ({"max_num_batched_tokens": 10**10}, "too little memory: the buffers for --max-num-batched-tokens"),
     ],
 )
 def test_flags_that_cannot_hold(flags, message):
@@ -57,6 +60,27 @@ def test_flags_that_cannot_hold(flags, message):
 def test_the_context_shrinks_to_the_pool():
     info = harness.random_runner(harness.architecture(), "cpu", kv_cache_tokens=256).info
     assert (info.context, info.model_context, info.kv_tokens) == (256, 1024, 256)
+
+
+def test_layers_with_a_window_leave_room_for_a_longer_context():
+    """Of 20 pages, each of three windows holds at most 4, which leaves 8 for the layer that reads everything."""
+    model, flags = harness.architecture(layers=[60, 60, 60, None]), {"max_num_batched_tokens": 128}
+    cramped = harness.random_runner(model, "cpu", kv_cache_tokens=320, **flags)
+    assert (cramped.capacity.pages, cramped.info.context, cramped.info.kv_tokens) == (20, 512, 512)
+    engine, roomy = Engine(cramped), Engine(harness.random_runner(model, "cpu"))
+    for length in (300, 500):  # the second takes a hit
+        submits = [Submit(i, harness.random_tokens(length), 512 - length, Sampling(logprobs=1), i) for i in range(2)]
+        assert harness.generate(engine, *submits) == harness.generate(roomy, *submits)
+
+
+def test_a_draft_model_s_pool_shrinks_to_leave_room_for_the_model_s(tmp_path, monkeypatch):
+    harness.save_tiny(tmp_path)
+    monkeypatch.setattr(host, "pool_bytes", lambda asked: 1 << 20)
+    flags = {"kv_cache_tokens": None, "speculation": "auto", "draft_folder": str(tmp_path)}
+    runner = load_runner(harness.settings("cpu", tmp_path, **flags))
+    draft = runner.speculation.draft_runner.capacity
+    assert draft.pages == runner.capacity.pages // 5
+    assert draft.context == draft.pages * 64 < runner.info.context
 
 
 def test_a_container_s_limits_are_followed(tmp_path, monkeypatch):
@@ -85,3 +109,20 @@ def test_limits_under_the_first_version_of_cgroups(tmp_path, monkeypatch, quota)
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     assert (host.allowed_cores(), host.memory()) == (1 if quota > 0 else unlimited, (1_000_000, 100_000))
+
+
+def test_the_tightest_limit_of_a_service_s_own_cgroup_and_those_above_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "CGROUP", tmp_path)
+    monkeypatch.setattr(host, "MEMBERSHIPS", tmp_path / "memberships")
+    (tmp_path / "system.slice/tokenmill.service").mkdir(parents=True)
+    for name, text in {
+        "memberships": "1:name=systemd:/\n0::/system.slice/tokenmill.service\n",
+        "system.slice/cpu.max": "100000 100000",
+        "system.slice/memory.max": "3000000",
+        "system.slice/memory.stat": "anon 2500000",
+        "system.slice/tokenmill.service/cpu.max": "max 100000",
+        "system.slice/tokenmill.service/memory.max": "1000000",
+        "system.slice/tokenmill.service/memory.stat": "anon 100000",
+    }.items():
+        (tmp_path / name).write_text(text)
+    assert (host.allowed_cores(), host.memory()) == (1, (1_000_000, 500_000))

@@ -121,3 +121,19 @@ def test_a_mask_limits_only_its_own_row(backend):
     ours.forward(StepPlan(admissions, *writes, [], [Chunk(slot, 0, 1, 1) for slot in slots]))
     ours.sample({2: (1 << 31).to_bytes(44, "little"), 1: (1 << 330).to_bytes(44, "little")})
     assert ours.result().tokens == [generate(backend, Sampling(), prompt=[3])[0].tokens[0], 330, 31]
+
+
+@pytest.mark.parametrize("spoilt", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("tokens", [slice(5, 6), slice(None)], ids=["one", "all"])
+def test_logits_that_are_not_finite_still_give_a_token(backend, spoilt, tokens):
+    ours, slots = runner(backend, 331), range(3)
+    samplings = Sampling(), Sampling(temperature=1, logprobs=20), Sampling(temperature=1, top_k=9, top_p=0.5, min_p=0.1)
+    admissions = [Admission(slot, 1, 0, sampling) for slot, sampling in enumerate(samplings)]
+    writes = [TokenWrite(slot, 0, [3]) for slot in slots], [PageWrite(slot, 0, 0, [slot]) for slot in slots]
+    ours.forward(StepPlan(admissions, *writes, [], [Chunk(slot, 0, 1, 1) for slot in slots]))
+    for slot in slots:
+        ours._backend._logits[slot][tokens] = spoilt
+    with np.errstate(all="ignore"):
+        ours.sample()
+    result = ours.result()
+    assert all(0 <= token < 331 for token in result.tokens + [token for token, _ in result.logprobs[1].top])

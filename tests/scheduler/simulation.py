@@ -4,6 +4,8 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from scheduler.constraint import row_mask
 from scheduler.engine import Engine
 from scheduler.messages import Sampling, Submit
@@ -150,8 +152,8 @@ class Simulation:
 def random_capacity(rng):
     windows = rng.choice([(None,), (None,), (None, 40), (100, None, 2), (65,)])
     slots = rng.choice([1, 3, 8])
-    return Capacity(
-        pages=len(windows) * rng.choice([6, 7, 10, 40]),
+    sizes = Capacity(
+        pages=len(windows) * rng.choice([0, 7, 10, 40]),
         slots=slots,
         context=384,
         step_tokens=rng.choice([5, 33, 64, 500]),
@@ -160,6 +162,11 @@ def random_capacity(rng):
         plans_in_flight=rng.choice([1, 2]),
         efficient_rows=rng.choice([1, 8]),
     )
+    return with_room_for_one(sizes)
+
+
+def with_room_for_one(sizes):
+    return structs.replace(sizes, pages=max(sizes.pages, sizes.most_pages(sizes.context)))
 
 
 def random_load(simulation, rng, bursts=8):

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from scheduler.speculation import Speculation
 from tests.scheduler.fake_runner import FakeRunner, cpu_cost, echoing_token
-from tests.scheduler.simulation import Simulation, capacity, random_capacity, random_load, text
+from tests.scheduler.simulation import Simulation, capacity, random_capacity, random_load, text, with_room_for_one
 
 
 class OwnCaches(FakeRunner):
@@ -39,7 +39,7 @@ def test_any_load(size):
         sizes = random_capacity(rng)
         rows = sizes.slots + size
         changes = {"step_tokens": rows + rng.choice([0, 100]), "step_outputs": rows, "plans_in_flight": 1}
-        runner = OwnCaches(structs.replace(sizes, **changes, own_cache_chunk=size))
+        runner = OwnCaches(with_room_for_one(structs.replace(sizes, **changes, own_cache_chunk=size)))
         simulation = Simulation(runner, Speculation(ngram=True, adaptive=False))
         stats = random_load(simulation, rng)
         assert (stats.preemptions, stats.drafted, runner.lengths) == (0, 0, {})

@@ -1,5 +1,6 @@
 import pytest
 
+from scheduler import planner
 from tests.scheduler.simulation import Simulation, text
 
 OTHER = [77]  # in no text
@@ -93,3 +94,13 @@ def test_a_hit_needs_only_the_pages_that_a_window_still_reads():
     cached_tokens(simulation, text(1, 256))  # evicts the window's early pages, which were given back first
     assert cached_tokens(simulation, text(0, 640) + OTHER) == 640
     assert cached_tokens(simulation, text(0, 128) + OTHER) == 0
+
+
+def test_a_burst_of_long_cached_prompts_is_spread_over_steps(monkeypatch):
+    monkeypatch.setattr(planner, "ADMITTED_TOKENS", 1000)
+    simulation = Simulation.of()
+    cached_tokens(simulation, text(0, 500))
+    for choice in range(6):
+        simulation.submit(text(0, 500), 5, choice=choice)
+    assert [len(simulation.step().started) for _ in range(3)] == [2, 2, 2]
+    simulation.finish()
