@@ -33,7 +33,6 @@ OPERATION, ITEMS = 0, 8  # what is being run; it cannot change while any item is
 ROUND, DONE, SLEEPERS, ALARM, LEFT = (LINE * n for n in range(1, 6))  # LEFT: one line for each thread
 CLOCK = 64  # within a thread's line: where it reads the time
 # A waiting thread spins this long, which outlasts an item and the Python between two steps, and then sleeps.
-# It must not yield instead: beside any busy process, Linux makes each yield cost a whole time slice.
 SPIN_NANOSECONDS = 400_000
 NAP_MICROSECONDS = 50
 MONOTONIC = time.CLOCK_MONOTONIC
