@@ -30,6 +30,7 @@ def load(server):
 def test_a_flood_is_refused_and_does_not_keep_another_key_out(guarded):
     with ExitStack() as flood:
         flood.enter_context(guarded.open_request(COMPLETIONS, ALICE, **ENDLESS, n=4))
+        wait_for(lambda: load(guarded) == (2, 2))  # until two have started, all four count as queued
         queued = flood.enter_context(guarded.open_request(COMPLETIONS, ALICE, prompt=[5], max_tokens=1, stream=True))
         wait_for(lambda: load(guarded) == (2, 3))
         stream = queued.getresponse()
@@ -104,10 +105,15 @@ def test_an_offer_of_http_2_does_not_cost_a_request_its_body(parrot):
 
 def test_one_key_s_uploads_are_bounded_together(guarded):
     body = {"prompt": "a", "padding": "a" * 600_000}
-    with connect(guarded) as unfinished:
-        unfinished.sendall(HEAD + b"content-length: 700000\r\n\r\n" + b" " * 600_000)
-        wait_for(lambda: guarded.http.post("/tokenize", json=body, headers=BOB).status_code == 429)
-        assert guarded.http.post("/tokenize", json=body, headers=ALICE).status_code == 200
+
+    def is_refused_beside_another():
+        """Not always: of two that arrive together, either may be the one that passes the limit."""
+        with connect(guarded) as unfinished:
+            unfinished.sendall(HEAD + b"content-length: 700000\r\n\r\n" + b" " * 600_000)
+            assert guarded.http.post("/tokenize", json=body, headers=ALICE).status_code == 200
+            return guarded.http.post("/tokenize", json=body, headers=BOB).status_code == 429
+
+    wait_for(is_refused_beside_another)
     wait_for(lambda: guarded.http.post("/tokenize", json=body, headers=BOB).status_code == 200)
 
 
