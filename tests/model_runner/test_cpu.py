@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -22,9 +23,11 @@ from tests.model_runner import harness
 
 MODEL = harness.architecture(hidden=320, head_size=80, attention_scale=0.2)
 PROMPTS = [harness.random_tokens(length) for length in (300, 2, 3, 4, 5, 6)]
+# Any processor can run AVX-512's strips and tiles, which also decide how heads are padded, in plain vector code.
+WIDE = replace(tile.INSTRUCTION_SETS[-1], name="wide", lanes=16, rows=(6, 4), columns=64)
 
 
-@pytest.mark.parametrize("instructions", tile.host_instruction_sets(), ids=lambda i: i.name)
+@pytest.mark.parametrize("instructions", [*tile.host_instruction_sets(), WIDE], ids=lambda i: i.name)
 @pytest.mark.parametrize(
     "flags", [{}, {"quantization": "int8", "kv_cache_dtype": "int4"}, {"quantization": "int4"}], ids=str
 )
@@ -82,22 +85,21 @@ def test_a_mixture_that_chooses_one_expert():
 
 def test_rejected_drafts_leave_no_penalty_behind():
     """A draft's rows run on several threads, and each replaces a token that the later ones are counting."""
-    length, drafts = 100_000, range(2, 10)
-    tokens, logits = np.zeros((1, length + 16), np.int32), np.zeros((8, 16), np.float32)
-    logits[:, 1], logits[:, drafts] = 1, 2
-    sampler, settings = CpuSampler(logits, 16, tokens, threads=2), SlotSampling(1, 16)
+    length, drafts, slots = 100_000, range(2, 10), range(8)
+    tokens, logits = np.zeros((8, length + 16), np.int32), np.zeros((8, 16), np.float32)
+    logits[:, 1], logits[:, drafts] = 3, 2
+    sampler, settings = CpuSampler(logits, 16, tokens, threads=8), SlotSampling(8, 16)
 
-    def sample(prompt_length, sampling, last_position, rows):
-        settings.admit(Admission(0, prompt_length, 0, sampling))
-        return sampler.sample(settings.draws(Batch.of([Chunk(0, last_position + 1 - rows, rows, rows)]), {})).tokens
+    def sample(prompt_length, penalty, chunks):
+        for chunk in chunks:
+            tokens[chunk.slot, length : length + 8] = drafts
+            settings.admit(Admission(chunk.slot, prompt_length, 0, Sampling(presence_penalty=penalty)))
+        return sampler.sample(settings.draws(Batch.of(chunks), {})).tokens.tolist()
 
-    for _ in range(100):
-        tokens[0, length : length + 8] = drafts
-        sample(1, Sampling(presence_penalty=2, logit_bias=((1, 100.0),)), length + 7, rows=8)
-    for token in drafts:  # in the prompt, where it earns no penalty
-        tokens[0, :length] = token
-        sampling = Sampling(presence_penalty=2, logit_bias=((token, 0.5),))
-        assert sample(length, sampling, length - 1, rows=1).tolist() == [token]
+    for _ in range(50):
+        sample(length, 0.5, [Chunk(0, length - 1, 8, 8)])
+        # The same tokens in a prompt earn no reward, unless a count of them was left over.
+        assert sample(length + 8, -2, [Chunk(slot, length + 7, 1, 1) for slot in slots]) == [1] * 8
 
 
 @pytest.mark.parametrize("writable", [True, False])
