@@ -192,7 +192,8 @@ def test_memory_and_drafts_follow_what_is_kept(made, monkeypatch, name, size):
     tables, layers = 2 * 384 * 128, 128 * (2 * 256 + 2 * 128 + 3 * 256)
     drafts = size == 2
     assert (runner.speculation.self_runner is not None) == drafts
-    assert asked[0] == 2 * tables + size * layers + drafts * (tables + layers) * 5 / 8
+    head = tables  # one of the two, at two bytes a weight, is also held unpacked while loading
+    assert asked[0] == 2 * tables + head + size * layers + drafts * (tables + layers) * 5 / 8
 
 
 def test_a_quantised_draft_model(made):
