@@ -13,10 +13,10 @@ from starlette.types import ASGIApp
 from server import page
 from server.access import Access
 from server.dialects import chat, completions, messages, openai, responses, tokens
-from server.errors import ApiError
-from server.middleware import Guard, Pings
+from server.errors import ApiError, hung_up
+from server.middleware import Guard
 from server.reply import json_response
-from server.request_log import HUNG_UP, RequestLog
+from server.request_log import RequestLog
 from server.schema import describe
 from server.service import Service
 from server.settings import Settings
@@ -26,10 +26,7 @@ ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"},
 
 def create_app(service: Service, access: Access, settings: Settings) -> ASGIApp:
     """The paths inside their middleware, innermost first."""
-    app: ASGIApp = _create_paths(service)
-    if settings.sse_ping_seconds:
-        app = Pings(app, settings.sse_ping_seconds)
-    app = Guard(app, access, error_response)
+    app: ASGIApp = Guard(_create_paths(service), access, error_response)
     if access.origins:
         app = CORSMiddleware(
             app,
@@ -114,7 +111,7 @@ async def error_response(request: Request, error: Exception) -> Response:
         headers = error.headers
         error = ApiError(f"{error.detail}: {request.method} {request.scope['path']}", status=error.status_code)
     elif isinstance(error, ClientDisconnect):
-        error = ApiError("The client closed the connection.", status=HUNG_UP)
+        error = hung_up()
     elif not isinstance(error, ApiError):
         error = ApiError("The server failed on this request.", status=500)
     error_body = messages.error_body if request.scope["path"].startswith("/v1/messages") else openai.error_body

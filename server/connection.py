@@ -51,6 +51,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        self.scope["state"]["connection"] = self
         self._allow(limits.HEADER_SECONDS)
 
     def on_headers_complete(self) -> None:
@@ -84,6 +85,13 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
         if self._read_check:
             self._read_check.cancel()
+
+    def keeps_up(self) -> bool:
+        return not self.flow.write_paused and not self.transport.is_closing()
+
+    def write_chunk(self, data: bytes) -> None:
+        """More of a stream whose headers have been sent, for a client that keeps up."""
+        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def _allow(self, seconds: float | None) -> None:
         if self._deadline:

@@ -1,16 +1,14 @@
 """The server's end of the engine process: starts it, talks to it and sees it die."""
 
 import asyncio
-import os
 import socket
-import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
 from model_runner.settings import RunnerInfo, StartupError
 from scheduler.messages import Report
+from server.children import start_child
 from server.wire import FrameReader, FromEngine, Loaded, LoadFailed, ToEngine, frame
 
 PULSE_SECONDS = 0.5
@@ -20,13 +18,7 @@ class EngineClient(asyncio.Protocol):
     def __init__(self, module: str) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            # -P and our own path, so that a `server.py` in the user's folder is not taken for this package.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            )
+            self._process = start_child(module, theirs.fileno(), pass_fds=[theirs.fileno()])
         self._reader = FrameReader(FromEngine)
         self._load_result: Loaded | LoadFailed | None = None
         self._load_ended = asyncio.Event()

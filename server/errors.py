@@ -1,5 +1,7 @@
 """A refusal or failure, in terms that any dialect can put in its own envelope."""
 
+HUNG_UP = 499  # nginx's status for it
+
 
 class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
@@ -10,8 +12,12 @@ class ApiError(Exception):
         self.status = status
 
 
+def hung_up() -> ApiError:
+    return ApiError("The client closed the connection.", status=HUNG_UP)
+
+
 def unsupported(param: str, what: str | None = None) -> ApiError:
-    return ApiError(f"{what or f'`{param}`'} is not supported by this server.", param, "unsupported_parameter")
+    return ApiError(f"{what or f'`{param}`'} is not supported here.", param, "unsupported_parameter")
 
 
 def context_exceeded(context: int, param: str, request_size: str) -> ApiError:

@@ -16,6 +16,14 @@ class Prompt(Struct, frozen=True):
     text: str | None = None  # as the caller wrote it, if it came as text
 
 
+class ThinkingBudget(Struct, frozen=True):
+    """A model that is still thinking after so many tokens is made to say `closing`, and goes on from there."""
+
+    tokens: int
+    closing: list[int]
+    grammar: Grammar | None  # of what follows
+
+
 class GenerationRequest(Struct, frozen=True):
     """Checked already: the engine accepts all of it. Choice `c` of prompt `p` has the index `p * choices + c`."""
 
@@ -28,6 +36,7 @@ class GenerationRequest(Struct, frozen=True):
     cache_scope: bytes = b""
     grammar: Grammar | None = None
     markup: Markup | None = None  # with none, the reply is all text
+    budget: ThinkingBudget | None = None
     caller: int = 0  # which API key sent it
 
 

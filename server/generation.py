@@ -8,11 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from scheduler.messages import Abort, Output, Report, Submit
 from server import limits
 from server.choice import Choice
 from server.errors import ApiError
-from server.events import Event, GenerationRequest, Usage
+from server.events import Event, GenerationRequest, Prompt, Usage
+from server.grammar import Grammar
 from server.metrics import Metrics
 from server.stops import StopStrings
 
@@ -23,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class Generation:
-    """One request's events. A reader that falls behind takes several steps' events at once."""
+    """One request's events, until its reply takes them."""
 
     def __init__(self, request: GenerationRequest, vocabulary: "Vocabulary") -> None:
         self.request = request
@@ -32,13 +35,13 @@ class Generation:
         self.choices = [Choice(index, request, stops, vocabulary) for index in range(self.unfinished)]
         self.sequence_ids: list[int] = []
         self.cached_tokens = 0
-        self.streamed = False
-        self.unsent = 0  # tokens, and their alternatives, that are held for the client
         self.started_at: float | None = None
         self.first_token_at: float | None = None
-        self._events: list[Event] = []
+        self.events: list[Event] = []
+        self.unsent = 0  # tokens, and their alternatives, in those events
+        self.on_events: Callable[[], None] | None = None  # told of more, until the end
+        self.ended = asyncio.Event()
         self.error: ApiError | None = None
-        self._reader: asyncio.Future[None] | None = None
 
     @property
     def usage(self) -> Usage:
@@ -47,39 +50,14 @@ class Generation:
         completion_tokens = sum(choice.token_count for choice in self.choices)
         return Usage(prompt_tokens, self.cached_tokens, completion_tokens, reasoning_tokens)
 
-    async def read(self) -> list[Event]:
-        """The events since the last call, waiting for at least one. Empty once every choice has finished."""
-        while not self._events and self.unfinished:
-            if self.error:
-                raise self.error
-            self._reader = asyncio.get_running_loop().create_future()
-            await self._reader
-        events, self._events = self._events, []
-        if self.streamed:
-            self.unsent = 0
-        return events
-
-    def advance(self, choice: Choice, output: Output) -> bool:
-        ended = choice.advance(output, self._events)
-        self.unfinished -= ended
-        self.unsent += len(output.tokens) * (1 + (choice.prompt.sampling.logprobs or 0))
-        self._wake()
-        return ended
-
-    def fail(self, error: ApiError) -> None:
-        self.error = self.error or error
-        self._wake()
-
-    def _wake(self) -> None:
-        if self._reader and not self._reader.done():
-            self._reader.set_result(None)
-
 
 @dataclass(slots=True)
 class Sequence:
     generation: Generation
     choice: Choice
     heard_at: float  # when it was submitted, and later when its latest tokens came
+    values_per_token: int
+    said: list[int] | None  # kept until a thinking budget is spent
 
 
 class Dispatcher:
@@ -88,6 +66,7 @@ class Dispatcher:
         self._metrics = metrics
         self._ids = itertools.count()
         self._sequences: dict[int, Sequence] = {}
+        self._with_events: dict[Generation, None] = {}
         self.refusal: ApiError | None = None  # set once no more requests are taken
 
     def start(self, generation: Generation) -> None:
@@ -95,33 +74,35 @@ class Dispatcher:
             raise self.refusal
         request, now = generation.request, time.monotonic()
         submits: list[Submit | Abort] = []
-        for choice, id in zip(generation.choices, self._ids, strict=False):
-            prompt = choice.prompt
-            scored = request.echo and prompt.sampling.logprobs is not None
-            number = choice.index % request.choices
-            submits.append(
-                Submit(
-                    id,
-                    prompt.tokens,
-                    prompt.max_tokens,
-                    prompt.sampling,
-                    number,
-                    scored,
-                    request.cache_scope,
-                    request.caller,
-                    request.grammar.lark if request.grammar else None,
-                )
-            )
-            self._sequences[id] = Sequence(generation, choice, now)
-            generation.sequence_ids.append(id)
+        for choice in generation.choices:
+            values = 1 + (choice.prompt.sampling.logprobs or 0)
+            sequence = Sequence(generation, choice, now, values, [] if request.budget else None)
+            submits.append(self._enter(sequence, choice.prompt, request.grammar))
         self._send(submits)  # in one message, so that the engine sees that they share a prefix
+
+    def _enter(self, sequence: Sequence, prompt: Prompt, grammar: Grammar | None) -> Submit:
+        id, request = next(self._ids), sequence.generation.request
+        self._sequences[id] = sequence
+        sequence.generation.sequence_ids.append(id)
+        return Submit(
+            id,
+            prompt.tokens,
+            prompt.max_tokens,
+            prompt.sampling,
+            choice=sequence.choice.index % request.choices,
+            score_prompt=request.echo and prompt.sampling.logprobs is not None,
+            cache_scope=request.cache_scope,
+            caller=request.caller,
+            grammar=grammar.lark if grammar else None,
+        )
 
     def stop(self, generation: Generation, error: ApiError) -> None:
         """Frees whatever is left of a generation. Does nothing to one that has finished."""
         if aborts := [id for id in generation.sequence_ids if self._sequences.pop(id, None)]:
             self._metrics.aborted_sequences += len(aborts)
             self._send([Abort(id) for id in aborts])
-            generation.fail(error)
+            generation.error, generation.on_events = error, None
+            generation.ended.set()
 
     def close(self, error: ApiError) -> None:
         """Ends every open request with the error, and refuses later ones with it."""
@@ -133,7 +114,7 @@ class Dispatcher:
         sequences, metrics, now = self._sequences, self._metrics, time.monotonic()
         metrics.stats = report.stats
         for started in report.started:
-            if sequence := sequences.get(started.id):
+            if (sequence := sequences.get(started.id)) and not sequence.choice.token_count:
                 started_at = max(now - report.seconds, sequence.heard_at)
                 sequence.generation.started_at = sequence.generation.started_at or started_at
                 metrics.queue_time.observe(started_at - sequence.heard_at)
@@ -145,30 +126,80 @@ class Dispatcher:
             if (sequence := sequences.get(failed.id)) and (grammar := sequence.generation.request.grammar):
                 message = f"`{grammar.param}` could not be followed to the end: {failed.reason}"
                 self.stop(sequence.generation, ApiError(message, grammar.param, "grammar_failed"))
+        if report.outputs and not self._with_events:
+            # Later, so that when the server is behind, the steps that have arrived together share a write.
+            asyncio.get_running_loop().call_soon(self._announce_events)
         for output in report.outputs:
-            if not (sequence := sequences.get(output.id)):
-                continue  # the engine runs on until an abort reaches it
-            choice = sequence.choice
-            before = choice.token_count
-            try:
-                ended = sequence.generation.advance(choice, output)
-            except Exception:  # a fault in one request must not cost the others their step
-                logger.exception("Could not turn tokens into text")
-                self.stop(sequence.generation, ApiError("The server could not write this reply.", status=500))
-                continue
-            if count := choice.token_count - before:
-                metrics.generated_tokens += count
-                if before:
-                    metrics.time_between_tokens.observe((now - sequence.heard_at) / count, count)
-                else:
-                    metrics.time_to_first_token.observe(now - sequence.heard_at)
-                    sequence.generation.first_token_at = sequence.generation.first_token_at or now
-                sequence.heard_at = now
-            if ended:
-                del sequences[output.id]
-                metrics.finished_sequences += 1
-                if output.finish is None:
-                    self._send([Abort(output.id)])
-            if sequence.generation.unsent > limits.UNSENT_VALUES:
-                message = f"Over {limits.UNSENT_VALUES} tokens and logprobs are unsent. Stream them, and keep reading."
-                self.stop(sequence.generation, ApiError(message, code="reply_too_large"))
+            if sequence := sequences.get(output.id):  # the engine runs on until an abort reaches it
+                try:
+                    if sequence.said is None:
+                        self._advance(sequence, output, now)
+                    else:
+                        self._advance_within_budget(sequence, output, now)
+                except Exception:
+                    self._blame(sequence.generation)
+
+    def _advance(self, sequence: Sequence, output: Output, now: float) -> None:
+        generation, choice, metrics = sequence.generation, sequence.choice, self._metrics
+        before = choice.token_count
+        ended = choice.advance(output, generation.events)
+        self._with_events[generation] = None
+        if count := choice.token_count - before:
+            metrics.generated_tokens += count
+            if before:
+                metrics.time_between_tokens.observe((now - sequence.heard_at) / count, count)
+            else:
+                metrics.time_to_first_token.observe(now - sequence.heard_at)
+                generation.first_token_at = generation.first_token_at or now
+            sequence.heard_at = now
+            generation.unsent += count * sequence.values_per_token
+        if ended:
+            del self._sequences[output.id]
+            metrics.finished_sequences += 1
+            if output.finish is None:
+                self._send([Abort(output.id)])
+            generation.unfinished -= 1
+            if not generation.unfinished:
+                generation.on_events = None
+                generation.ended.set()
+        if generation.unsent > limits.UNSENT_VALUES:
+            message = f"Over {limits.UNSENT_VALUES} tokens and logprobs are unsent. Stream them, and keep reading."
+            self.stop(generation, ApiError(message, code="reply_too_large"))
+
+    def _advance_within_budget(self, sequence: Sequence, output: Output, now: float) -> None:
+        """Where the budget runs out in mid-thought, starts anew from a longer prompt, which the prefix cache holds."""
+        budget, said, choice = sequence.generation.request.budget, sequence.said, sequence.choice
+        assert budget and said is not None and choice.parser
+        room = budget.tokens - len(said)
+        said += output.tokens[:room]
+        if len(output.tokens) < room + bool(output.finish):
+            return self._advance(sequence, output, now)
+        sequence.said = None
+        self._advance(sequence, Output(output.id, output.tokens[:room]), now)
+        if output.id not in self._sequences:
+            return None
+        if not choice.parser.thinking:
+            return self._advance(sequence, replace(output, tokens=output.tokens[room:]), now)
+        said += budget.closing
+        first = choice.prompt
+        sampling = replace(first.sampling, min_tokens=max(first.sampling.min_tokens - len(said), 0))
+        submit = self._enter(
+            sequence, Prompt(first.tokens + said, first.max_tokens - len(said), sampling), budget.grammar
+        )
+        del self._sequences[output.id]
+        self._send([Abort(output.id), submit])
+        return self._advance(sequence, Output(submit.id, budget.closing), now)
+
+    def _announce_events(self) -> None:
+        generations, self._with_events = self._with_events, {}
+        for generation in generations:
+            if generation.on_events:
+                try:
+                    generation.on_events()
+                except Exception:
+                    self._blame(generation)
+
+    def _blame(self, generation: Generation) -> None:
+        """A fault in one request must not cost the others their step."""
+        logger.exception("Could not turn tokens into text")
+        self.stop(generation, ApiError("The server could not write this reply.", status=500))

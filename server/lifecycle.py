@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from server.prompter import Prompter
 
 KEEP_ALIVE_SECONDS = 90  # longer than clients and proxies keep an idle connection, so that they close it first
+YOUNG_OBJECTS = 5000  # more than a step's outputs, which would set off collections that walk every open stream
 LAST_WRITE_SECONDS = 3  # how long a client that has stopped reading can delay the exit
 
 
@@ -85,7 +86,9 @@ def serve(settings: Settings, listener: socket.socket, engine: EngineClient) -> 
 
 async def _serve(settings: Settings, listener: socket.socket, engine: EngineClient) -> None:
     access = Access(settings, listener.getsockname()[0])
-    service = Service(engine.send, Backlog(settings.max_queued_requests, access.caller_count))
+    service = Service(
+        engine.send, Backlog(settings.max_queued_requests, access.caller_count), settings.sse_ping_seconds
+    )
     await engine.connect(service.on_report)
     http = HttpServer(create_app(service, access, settings), service, settings.drain_seconds)
 
@@ -93,6 +96,7 @@ async def _serve(settings: Settings, listener: socket.socket, engine: EngineClie
         try:
             service.model = await _load(settings, engine)
             gc.freeze()
+            gc.set_threshold(YOUNG_OBJECTS)
             _announce(service.model, listener)
             reason = await engine.failure(settings.stall_seconds)
             service.dispatcher.close(ApiError(f"The server failed: {reason}.", code="engine_failed", status=503))

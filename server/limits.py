@@ -11,6 +11,7 @@ QUEUED_TOKENS = 16_000_000
 READER_SECONDS = 30
 UNSENT_VALUES = 2_000_000  # tokens and their alternatives
 MESSAGES = 20_000
+TEMPLATE_SECONDS = 10  # of processor time, to render a conversation
 FUNCTIONS = 1024
 CHOICES = 128
 SEQUENCES = 1024  # prompts times choices

@@ -50,13 +50,15 @@ class ServedModel:
         if count > limits.prompt_characters(self.info.context):
             raise context_exceeded(self.info.context, param, f"the prompt has {count} characters")
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool, must_fit: bool = False) -> list[int]:
         self.check_characters(len(text), "prompt")
+        if must_fit:
+            self.prompter.refuse_overlong(text, self.info.context, "prompt")
         return self.prompter.encode(text, add_special_tokens)
 
-    def encode_conversation(self, conversation: Conversation) -> tuple[list[int], Markup]:
+    def encode_conversation(self, conversation: Conversation, must_fit: bool = False) -> tuple[list[int], Markup]:
         self.check_characters(conversation.characters, conversation.param)
-        return self.prompter.encode_chat(conversation)
+        return self.prompter.encode_chat(conversation, self.info.context if must_fit else None)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -2,25 +2,36 @@
 
 import inspect
 import re
+import time
 from collections.abc import Iterable
+from contextvars import ContextVar
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
+from jinja2.sandbox import safe_range
 from transformers import AutoTokenizer
-from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens, render_jinja_template
+from transformers.utils.chat_template_utils import (
+    _compile_jinja_template,
+    encode_marked_chat,
+    mark_control_tokens,
+    render_jinja_template,
+)
 
 from model_runner.settings import StartupError
+from server import limits
 from server.conversation.markup import Markup
 from server.conversation.template import ChatTemplate
 from server.conversation.turns import Conversation
-from server.errors import ApiError
+from server.errors import ApiError, context_exceeded
 from server.vocabulary import Vocabulary
 
 # One of transformers' marks. Alone, it keeps the text on its two sides from joining into a token, and is then dropped.
 BREAK: str = mark_control_tokens("-", re.compile("-"))[0]
-RESERVED_VARIABLES = {"messages", *inspect.signature(render_jinja_template).parameters}
+RENDER_STARTED = ContextVar[float]("render_started")
+SLICE_CHARACTERS = 50_000
+RESERVED_VARIABLES = {"messages", "range", *inspect.signature(render_jinja_template).parameters}
 
 
 def _first_character_of(tokens: Iterable[str]) -> re.Pattern[str]:
@@ -28,6 +39,13 @@ def _first_character_of(tokens: Iterable[str]) -> re.Pattern[str]:
     groups = groupby(sorted(token for token in tokens if len(token.strip()) > 1), lambda token: token[0])
     starts = [f"{re.escape(first)}(?={'|'.join(re.escape(token[1:]) for token in group)})" for first, group in groups]
     return re.compile("|".join(starts) or "(?!)")
+
+
+def _checked_range(*bounds: int) -> range:
+    """Some templates search all the messages for each message. A thread cannot be stopped, so their loops check."""
+    if time.thread_time() > RENDER_STARTED.get() + limits.TEMPLATE_SECONDS:
+        raise TimeoutError(f"there are too many to render in {limits.TEMPLATE_SECONDS} seconds")
+    return safe_range(*bounds)
 
 
 class Prompter:
@@ -59,7 +77,16 @@ class Prompter:
             return tokens[1:] if tokens[1:2] == tokens[:1] else tokens  # the caller wrote the start token already
         return tokens
 
-    def encode_chat(self, conversation: Conversation) -> tuple[list[int], Markup]:
+    def refuse_overlong(self, text: str, context: int, param: str) -> None:
+        """Counts a text that is unlikely to fit slice by slice, since all of it could take seconds."""
+        if len(text) > max(2 * SLICE_CHARACTERS, 6 * context):
+            count = 0
+            for start in range(0, len(text), SLICE_CHARACTERS):
+                count += len(self.encode(text[start : start + SLICE_CHARACTERS].replace(BREAK, ""), False))
+                if count > 2 * context:  # far enough past it that the cuts cannot matter
+                    raise context_exceeded(context, param, f"the prompt has {len(text)} characters")
+
+    def encode_chat(self, conversation: Conversation, context: int | None = None) -> tuple[list[int], Markup]:
         """The prompt, in which control tokens from the request stay text, and the markup to expect in the reply."""
         if not self.template:
             raise ApiError(
@@ -72,12 +99,16 @@ class Prompter:
             text = self.chat_template.render(conversation)
         except ApiError as error:
             raise ApiError(error.message, conversation.param) from error
+        if context:
+            self.refuse_overlong(text, context, conversation.param)
         tokens = encode_marked_chat(self._tokenizer, text) if BREAK in text else self.encode(text, False)
         return tokens, self.chat_template.markup(conversation, text)
 
     def _render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
         try:
             given = self._tokenizer.special_tokens_map | self._as_text(variables)
+            RENDER_STARTED.set(time.thread_time())
+            _compile_jinja_template(self.template).globals["range"] = _checked_range  # transformers keeps the result
             return str(render_jinja_template([self._as_text(messages)], chat_template=self.template, **given)[0][0])
         except TemplateSyntaxError as error:
             raise StartupError(f"line {error.lineno} of the chat template: {error.message}") from error

@@ -1,13 +1,15 @@
 """Sends a generation to its client, streamed or whole, and stops it when the client hangs up."""
 
 import asyncio
+import time
 from typing import Any, Protocol
 
 from msgspec import json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from server.errors import ApiError
+from server.connection import Connection
+from server.errors import ApiError, hung_up
 from server.events import Event, Usage
 from server.generation import Dispatcher, Generation
 
@@ -35,58 +37,78 @@ def json_response(content: Any, status: int = 200) -> Response:
 
 
 class Reply(Response):
-    def __init__(self, dispatcher: Dispatcher, generation: Generation, writer: Writer) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, generation: Generation, writer: Writer, ping_seconds: float | None
+    ) -> None:
         super().__init__()
         self._dispatcher = dispatcher
         self._generation = generation
         self._writer = writer
+        self._ping_seconds = ping_seconds
+        self._opened = False
+        self._active_at = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._dispatcher.start(self._generation)
         watcher = asyncio.create_task(self._stop_at_hang_up(receive))
         try:
             if self._writer.streamed:
+                self._connection: Connection = scope["state"]["connection"]
                 await self._stream(send)
             else:
                 await (await self._collect())(scope, receive, send)
         finally:
             watcher.cancel()
-            self._stop()
+            self._generation.on_events = None
+            self._dispatcher.stop(self._generation, hung_up())
 
     async def _stop_at_hang_up(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._stop()
-
-    def _stop(self) -> None:
-        self._dispatcher.stop(self._generation, ApiError("The client closed the connection.", status=499))
+        self._dispatcher.stop(self._generation, hung_up())
 
     async def _stream(self, send: Send) -> None:
         generation, writer = self._generation, self._writer
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        # The opening waits for the first token, so that a client which times its first chunk times the model.
-        body = b""
-        try:
-            events = await generation.read()
-            body = writer.opening(generation.usage)
-            while events:
-                body += b"".join(map(writer.event, events))
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-                body = b""
-                events = await generation.read()
-            body = writer.closing(generation.usage)
-        except ApiError as error:
-            body += writer.failure(error)
+        generation.on_events = self._write_events
+        while not generation.ended.is_set():
+            silence_left = self._ping_seconds and self._active_at + self._ping_seconds - time.monotonic()
+            try:
+                await asyncio.wait_for(generation.ended.wait(), silence_left)
+            except TimeoutError:
+                self._ping_if_silent()
+        body = self._take_events()
+        body += writer.failure(generation.error) if generation.error else writer.closing(generation.usage)
         await send({"type": "http.response.body", "body": body})
+
+    def _write_events(self) -> None:
+        """Straight to the socket: waking a task, and the way down through ASGI, would cost more than all the rest."""
+        if self._connection.keeps_up() and (body := self._take_events()):
+            self._connection.write_chunk(body)
+            self._active_at = time.monotonic()
+
+    def _ping_if_silent(self) -> None:
+        if self._ping_seconds and time.monotonic() >= self._active_at + self._ping_seconds:
+            self._active_at = time.monotonic()
+            if self._connection.keeps_up():
+                self._connection.write_chunk(b": ping\n\n")
+
+    def _take_events(self) -> bytes:
+        generation, writer = self._generation, self._writer
+        events, generation.events, generation.unsent = generation.events, [], 0
+        if self._opened or not events:
+            return b"".join(map(writer.event, events))
+        self._opened = True  # only now, so that a client which times its first chunk times the model
+        return writer.opening(generation.usage) + b"".join(map(writer.event, events))
 
     async def _collect(self) -> Response:
         generation = self._generation
-        events: list[Event] = []
-        while more := await generation.read():
-            events += more
+        await generation.ended.wait()
+        if generation.error:
+            raise generation.error
 
         def write() -> Response:
-            return json_response(self._writer.whole(events, generation.usage))
+            return json_response(self._writer.whole(generation.events, generation.usage))
 
         # Logprobs can run to many megabytes, and other streams must flow while they are written out.
         return write() if generation.request.prompts[0].sampling.logprobs is None else await asyncio.to_thread(write)

@@ -13,11 +13,11 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from server.access import PROBE_PATHS
+from server.errors import HUNG_UP
 from server.generation import Generation
 from server.metrics import Metrics
 
 USABLE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
-HUNG_UP = 499
 
 
 class RequestLog:

@@ -29,13 +29,16 @@ def shutting_down() -> ApiError:
 
 
 class Service:
-    def __init__(self, send: Callable[[list[Submit | Abort]], None], backlog: Backlog) -> None:
+    def __init__(
+        self, send: Callable[[list[Submit | Abort]], None], backlog: Backlog, ping_seconds: float | None
+    ) -> None:
         self.metrics = Metrics()
         self.dispatcher = Dispatcher(self._command, self.metrics)
         self.model: ServedModel | None = None  # None while it loads
         self.draining = False
         self._send = send
         self._backlog = backlog
+        self._ping_seconds = ping_seconds
         self._intakes: defaultdict[int, Intake] = defaultdict(Intake)
 
     def _command(self, commands: list[Submit | Abort]) -> None:
@@ -73,9 +76,8 @@ class Service:
         self._backlog.check(caller)  # before the work of reading it
         translated, writer = await self.translate(request, dialect)
         if translated.grammar:
-            await model.grammars.check(translated.grammar, len(translated.prompts) * translated.choices)
+            await model.grammars.check(translated.grammar, len(translated.prompts) * translated.choices, caller)
         self._backlog.check(caller)
         translated = replace(translated, caller=caller, cache_scope=caller.to_bytes(4) + translated.cache_scope)
         request.state.generation = generation = Generation(translated, model.prompter.vocabulary)
-        generation.streamed = writer.streamed
-        return Reply(self.dispatcher, generation, writer)
+        return Reply(self.dispatcher, generation, writer, self._ping_seconds)

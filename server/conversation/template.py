@@ -43,6 +43,7 @@ class ChatTemplate:
         # Older Mistral templates write it into the last turn, and only if that is the user's.
         self._keeps_system = system.text in self._try([system, QUESTION, answer])
         self._knows_later_system = system.text in self._try([Turn("system", "-"), QUESTION, answer, system, QUESTION])
+        self._knows_repeats = bool(self._try([QUESTION, QUESTION, answer, answer, QUESTION]))
         self.own_format = self._format_of_probe()
         if not self.own_format:
             self._wants_string = True
@@ -83,6 +84,8 @@ class ChatTemplate:
         turns, functions = _results_in_order(conversation.turns), conversation.tools.described
         if not self._knows_developer:
             turns = [replace(turn, role="system") if turn.role == "developer" else turn for turn in turns]
+        if not self._knows_repeats:
+            turns = join_turns(turns)
         if not self.own_format:
             turns = _functions_as_text(turns, functions)
         elif not self._knows_parallel:

@@ -1,11 +1,12 @@
 """The one conversation that chat, responses and messages all translate to."""
 
-from typing import Any
+from typing import Any, Literal, get_args
 
 from msgspec import Struct, json
 from pydantic_core import from_json
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
 
 
 class Function(Struct, frozen=True):
@@ -45,6 +46,7 @@ class Conversation(Struct, frozen=True):
     variables: dict[str, Any] = {}  # for the template
     add_generation_prompt: bool = True
     continue_final: bool = False
+    thinking_budget: int | None = None  # in tokens
 
     @property
     def characters(self) -> int:

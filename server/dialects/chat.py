@@ -6,8 +6,8 @@ from pydantic import Field
 
 from scheduler.messages import MAX_TOP_LOGPROBS
 from server.body import Fields, parse
-from server.conversation.turns import Conversation, PastCall, Turn, arguments_object
-from server.dialects.conversations import MANY, Content, Effort, conversation_request, missing, text_of
+from server.conversation.turns import Conversation, Effort, PastCall, Turn, arguments_object
+from server.dialects.conversations import MANY, Content, conversation_request, missing, text_of
 from server.dialects.openai import OpenAIFields, OpenAIWriter, finite
 from server.dialects.tools import ToolFields
 from server.errors import ApiError, unsupported
@@ -46,7 +46,7 @@ class Message(Fields):
         for name in ("function_call", "audio"):
             if getattr(self, name):
                 raise unsupported(f"{param}.{name}")
-        if self.content is None and self.role != "assistant":
+        if self.content is None and self.role not in ("assistant", "tool"):  # a function may return nothing
             raise missing(f"{param}.content")
         if self.tool_calls and self.role != "assistant":
             raise ApiError("Only an assistant's message can have `tool_calls`.", f"{param}.tool_calls")
@@ -63,7 +63,6 @@ class ChatFields(OpenAIFields, ToolFields):
     chat_template_kwargs: dict[str, Any] = Field({})
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    echo: bool = False
 
     def as_conversation(self) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:
@@ -150,8 +149,6 @@ def _call(call: Call, arguments: str) -> dict[str, Any]:
 def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, ChatWriter]:
     fields = parse(body, ChatFields)
     model.check_name(fields.model)
-    if fields.echo:
-        raise unsupported("echo", "`echo` in a chat")
     if fields.top_logprobs and not fields.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     if fields.token_limit == 0:

@@ -3,12 +3,12 @@
 from typing import Annotated, Any
 
 from msgspec.structs import replace
-from pydantic import Field, PlainValidator, model_validator
+from pydantic import Field, PlainValidator, field_validator
 
 from scheduler.messages import MAX_TOP_LOGPROBS
 from server import limits
 from server.body import parse
-from server.dialects.openai import OpenAIFields, OpenAIWriter, finite, refuse_unsupported
+from server.dialects.openai import OpenAIFields, OpenAIWriter, finite
 from server.errors import ApiError
 from server.events import Event, Finish, GenerationRequest, Text, TokenLogprob
 from server.model import ServedModel
@@ -16,7 +16,6 @@ from server.model import ServedModel
 DEFAULT_MAX_TOKENS = 16
 
 Batch = list[str | list[int]]
-ONLY_IN_CHAT = {"chat_template_kwargs": (), "reasoning_effort": ("none",), "tool_choice": ("auto",), "tools": ()}
 
 
 def _is_prompt(value: Any) -> bool:
@@ -39,13 +38,10 @@ class CompletionFields(OpenAIFields):
     echo: bool = False
     add_special_tokens: bool = True
 
-    @model_validator(mode="before")
+    @field_validator("logprobs", mode="before")
     @classmethod
-    def _refuse_chat_fields(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            no_calls = {"tools": None, "tool_choice": None} if data.get("tool_choice") == "none" else {}
-            refuse_unsupported(data | no_calls, ONLY_IN_CHAT)
-        return data
+    def _false_is_not_zero(cls, logprobs: Any) -> Any:
+        return None if logprobs is False else logprobs
 
 
 class CompletionWriter(OpenAIWriter):
@@ -89,7 +85,7 @@ def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, Compl
     sampling = fields.sampling(model, fields.logprobs)
     prompts = []
     for given in fields.prompts:
-        tokens = model.encode(given, fields.add_special_tokens) if isinstance(given, str) else given
+        tokens = model.encode(given, fields.add_special_tokens, must_fit=True) if isinstance(given, str) else given
         max_tokens = fields.token_limit
         default = max(DEFAULT_MAX_TOKENS, fields.min_tokens)
         if max_tokens is None and len(tokens) + default <= model.info.context:
@@ -100,4 +96,5 @@ def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, Compl
         count = sum(len(prompt.tokens) for prompt in prompts) * fields.n * (fields.logprobs + 1)
         if count > limits.ECHOED_LOGPROBS:
             raise ApiError(f"`echo` would return {count} logprobs; the limit is {limits.ECHOED_LOGPROBS}.", "logprobs")
-    return fields.request(prompts, fields.echo), CompletionWriter(fields, model, choices, fields.logprobs is not None)
+    request = fields.request(prompts, fields.answer_grammar(), fields.echo)
+    return request, CompletionWriter(fields, model, choices, fields.logprobs is not None)

@@ -1,7 +1,7 @@
 """What chat, responses and messages share on the way in: text parts, functions, and the step to one request."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec.structs import replace
 from pydantic import AliasChoices, BeforeValidator, Field
@@ -12,10 +12,9 @@ from server.conversation.constraint import reply_grammar
 from server.conversation.turns import Conversation, Function, Toolbox
 from server.dialects.sampling import SamplingFields
 from server.errors import ApiError, unsupported
-from server.events import GenerationRequest
+from server.events import GenerationRequest, ThinkingBudget
 from server.model import ServedModel
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TEXT_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
 MANY = Field(max_length=limits.MESSAGES, fail_fast=True)
 
@@ -95,10 +94,16 @@ def conversation_request(
     cut_to_context: bool = False,
 ) -> GenerationRequest:
     sampling = fields.sampling(model, logprobs)
-    tokens, markup = model.encode_conversation(conversation)
+    tokens, markup = model.encode_conversation(conversation, must_fit=True)
     if cut_to_context and max_tokens and len(tokens) + max_tokens > model.info.context:
         max_tokens = None
-    request = fields.request([fields.prompt(model, sampling, tokens, conversation.param, max_tokens)])
-    added_tokens = model.prompter.vocabulary.added_tokens
-    grammar = reply_grammar(markup, conversation.tools.required, fields.answer_rule(), added_tokens)
-    return replace(request, grammar=grammar, markup=markup if markup.tags else None)
+    prompt = fields.prompt(model, sampling, tokens, conversation.param, max_tokens)
+    demands = conversation.tools.required, fields.answer_rule(), model.prompter.vocabulary.added_tokens
+    budget = None
+    if markup.thinking and conversation.thinking_budget:
+        closing = model.encode(f"\n{markup.thinking.close}\n\n", add_special_tokens=False)
+        if conversation.thinking_budget + len(closing) < prompt.max_tokens:
+            answer = reply_grammar(replace(markup, thinking=None), *demands)
+            budget = ThinkingBudget(conversation.thinking_budget, closing, answer)
+    request = fields.request([prompt], reply_grammar(markup, *demands))
+    return replace(request, markup=markup if markup.tags else None, budget=budget)

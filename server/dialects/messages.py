@@ -4,16 +4,16 @@ import uuid
 from typing import Annotated, Any, Literal
 
 from msgspec import json
-from pydantic import Field, model_validator
+from msgspec.structs import replace
+from pydantic import Field, PositiveInt
 
 from server import limits
 from server.body import Fields, parse
-from server.conversation.turns import Conversation, Function, PastCall, Turn, arguments_object, join_turns
+from server.conversation.turns import Conversation, Effort, Function, PastCall, Turn, arguments_object, join_turns
 from server.dialects.blocks import Block, BlockWriter
 from server.dialects.conversations import (
     MANY,
     Content,
-    Effort,
     FunctionFields,
     Part,
     conversation_request,
@@ -22,15 +22,13 @@ from server.dialects.conversations import (
     text_or_parts,
     toolbox,
 )
-from server.dialects.openai import MOST_TOKENS, refuse_unsupported
-from server.dialects.sampling import SamplingFields, StopString
+from server.dialects.sampling import MOST_TOKENS, SamplingFields, StopString
 from server.dialects.structured import ResponseFormat
 from server.errors import ApiError, unsupported
 from server.events import Event, GenerationRequest, Reasoning, Usage
 from server.model import ServedModel
 
 BILLING_HEADER = "x-anthropic-billing-header:"  # changes with each request, and would defeat the prefix cache
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {"container": (), "mcp_servers": (), "n": (1,)}
 ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -86,11 +84,13 @@ def _without_billing(texts: list[str]) -> list[str]:
 
 class Tool(FunctionFields):
     type: str = "custom"
+    input_examples: Annotated[list[Any], MANY] = Field([])
 
     def as_function(self, param: str) -> Function:
         if self.type != "custom":
             raise unsupported(f"{param}.type", f"A tool of type `{self.type[:100]}`")
-        return super().as_function(param)
+        examples = "".join(f"\nExample input: {json.encode(example).decode()}" for example in self.input_examples)
+        return replace(super().as_function(param), description=self.description + examples)
 
 
 class ToolChoice(Fields):
@@ -101,9 +101,20 @@ class ToolChoice(Fields):
 
 class Thinking(Fields):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    budget_tokens: PositiveInt | None = None
+    display: str = "summarized"
+
+
+class ContextEdit(Fields):
+    type: str
+
+
+class ContextManagement(Fields):
+    edits: Annotated[list[ContextEdit], MANY] = Field([])
 
 
 class OutputConfig(Fields):
+    task_budget: Any = None
     effort: Effort | None = None
     format: ResponseFormat | None = None
 
@@ -116,16 +127,15 @@ class CountFields(Fields):
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
+    context_management: ContextManagement = ContextManagement(edits=[])
     chat_template_kwargs: dict[str, Any] = Field({})
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            refuse_unsupported(data, UNSUPPORTED)
-        return data
-
     def as_conversation(self) -> Conversation:
+        if self.output_config.task_budget:
+            raise unsupported("output_config.task_budget")
+        for edit in self.context_management.edits:
+            if not edit.type.startswith("clear_thinking"):  # the template itself chooses which past thinking to keep
+                raise unsupported("context_management", f"The edit `{edit.type[:100]}`")
         system = _without_billing([part.as_text(f"system[{index}]") for index, part in enumerate(self.system)])
         turns = [Turn("system", "\n".join(system))] if system else []
         turns += [turn for index, each in enumerate(self.messages) for turn in each.as_turns(f"messages[{index}]")]
@@ -144,19 +154,19 @@ class CountFields(Fields):
             effort=self.output_config.effort if thinks else "none",
             variables={"enable_thinking": thinks} | self.chat_template_kwargs,
             continue_final=turns[-1].role == "assistant" and bool(turns[-1].text) and not turns[-1].calls,
+            thinking_budget=self.thinking.budget_tokens,
         )
 
 
 class MessageFields(CountFields, SamplingFields):
     max_tokens: int | None = Field(None, ge=1, le=MOST_TOKENS)
     stream: bool = False
+    n: Literal[1] = 1
     stop: list[StopString] = Field([], alias="stop_sequences", max_length=limits.STOP_STRINGS, fail_fast=True)
     output_format: ResponseFormat | None = None  # where the beta had it
 
-    def answer_rule(self) -> tuple[str, str] | None:
-        format = self.output_config.format or self.output_format
-        rule = format.rule("output_config.format") if format else None
-        return (rule, "output_config.format") if rule else super().answer_rule()
+    def formats(self) -> dict[str, ResponseFormat | None]:
+        return super().formats() | {"output_config.format": self.output_config.format or self.output_format}
 
 
 class MessageWriter(BlockWriter):
@@ -204,7 +214,7 @@ class MessageWriter(BlockWriter):
 
 
 class ThoughtlessWriter(MessageWriter):
-    """For a model that thinks unasked. Such a client takes the first block for the answer."""
+    """For `display: omitted`, or a model that thinks unasked: such a client takes the first block for the answer."""
 
     def event(self, event: Event) -> bytes:
         return b"" if type(event) is Reasoning else super().event(event)
@@ -243,8 +253,9 @@ def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, Messa
     fields = parse(body, MessageFields)
     model.check_name(fields.model)
     request = conversation_request(fields, model, fields.as_conversation(), fields.max_tokens, cut_to_context=True)
-    unasked = fields.thinking.type == "disabled" and request.markup and request.markup.thinking
-    return request, (ThoughtlessWriter if unasked else MessageWriter)(fields, model, request)
+    unwanted = fields.thinking.type == "disabled" or fields.thinking.display == "omitted"
+    hidden = unwanted and request.markup and request.markup.thinking
+    return request, (ThoughtlessWriter if hidden else MessageWriter)(fields, model, request)
 
 
 def count_tokens(body: bytes, model: ServedModel) -> dict[str, Any]:

@@ -3,54 +3,19 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, ClassVar
 
 from msgspec import json
 from pydantic import Field, model_validator
 
 from server.body import Fields
-from server.dialects.sampling import SamplingFields
+from server.dialects.sampling import MOST_TOKENS, SamplingFields
 from server.errors import ApiError, unsupported
 from server.events import Event, Finish, Text, TokenLogprob, Usage
 from server.model import ServedModel
 
 LOGPROB_FLOOR = -9999.0
-MOST_TOKENS = 2**31
-
-# Fields, OpenAI's and other servers', that would change the reply and that we lack; and the values of each,
-# beside null, false, zero and empty, that ask for nothing.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": (),
-    "chat_template": (),
-    "documents": (),
-    "function_call": ("none", "auto"),
-    "functions": (),
-    "grammar": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "json_schema": (),
-    "length_penalty": (1,),
-    "modalities": (["text"],),
-    "moderation": (),
-    "prompt_embeds": (),
-    "return_token_ids": (),
-    "return_tokens_as_token_ids": (),
-    "suffix": (),
-    "truncate_prompt_tokens": (),
-    "typical_p": (1,),
-    "use_beam_search": (),
-    "verbosity": ("medium",),
-}
-
-
-def refuse_unsupported(data: dict[str, Any], lacking: dict[str, tuple[Any, ...]]) -> None:
-    for name, harmless in lacking.items():
-        if data.get(name) and data[name] not in harmless:
-            raise unsupported(name)
 
 
 class StreamOptions(Fields):
@@ -64,16 +29,6 @@ class OpenAIFields(SamplingFields):
     best_of: int | None = None
     max_tokens: int | None = Field(None, ge=0, le=MOST_TOKENS)
     max_completion_tokens: int | None = Field(None, ge=0, le=MOST_TOKENS)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            refuse_unsupported(data, UNSUPPORTED)
-            for name in ("prompt_logprobs", "web_search_options"):  # zero and an empty object turn these on
-                if data.get(name) is not None:
-                    raise unsupported(name)
-        return data
 
     @model_validator(mode="after")
     def _refuse_best_of(self) -> "OpenAIFields":
@@ -123,7 +78,16 @@ class OpenAIWriter(ABC):
     def opening(self, usage: Usage) -> bytes:
         return b""
 
+    @cached_property
+    def _around_text(self) -> list[tuple[bytes, bytes, bytes]]:
+        """For each choice, a chunk of text, parted at the text."""
+        chunks = (self.chunk(self.streamed_choice(Text(index, ""))) for index in range(self.choices))
+        return [chunk.rpartition(b'""') for chunk in chunks]
+
     def event(self, event: Event) -> bytes:
+        if type(event) is Text and event.logprobs is None:  # nearly every token
+            before, _, after = self._around_text[event.index]
+            return before + json.encode(event.text) + after
         return self.chunk(self.streamed_choice(event))
 
     def closing(self, usage: Usage) -> bytes:

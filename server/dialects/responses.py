@@ -8,11 +8,11 @@ from msgspec import json
 from pydantic import Field, field_validator, model_validator
 
 from server.body import Fields, parse
-from server.conversation.turns import Conversation, PastCall, Turn, arguments_object, join_turns
+from server.conversation.turns import Conversation, Effort, PastCall, Turn, arguments_object, join_turns
 from server.dialects.blocks import Block, BlockWriter
-from server.dialects.conversations import MANY, Content, Effort, conversation_request, missing, text_of
-from server.dialects.openai import MOST_TOKENS, error_body, refuse_unsupported
-from server.dialects.sampling import SamplingFields
+from server.dialects.conversations import MANY, Content, conversation_request, missing, text_of
+from server.dialects.openai import error_body
+from server.dialects.sampling import MOST_TOKENS, SamplingFields
 from server.dialects.structured import ResponseFormat
 from server.dialects.tools import ToolFields
 from server.errors import ApiError, unsupported
@@ -20,15 +20,6 @@ from server.events import GenerationRequest, Reasoning, Text, Usage
 from server.model import ServedModel
 
 STATELESS = "This server stores nothing: set `store` to false, and send the whole conversation in `input`."
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "background": (),
-    "context_management": (),
-    "moderation": (),
-    "n": (1,),
-    "prompt": (),
-    "top_logprobs": (),
-    "truncation": ("disabled",),
-}
 
 
 def needs_storage(param: str, what: str) -> ApiError:
@@ -68,11 +59,12 @@ class Item(Fields):
 
 class ReasoningOptions(Fields):
     effort: Effort | None = None
+    mode: Literal["standard"] = "standard"
 
 
 class TextOptions(Fields):
     format: ResponseFormat | None = None
-    verbosity: str = "medium"
+    verbosity: Literal["medium"] = "medium"
 
 
 class ResponseFields(SamplingFields, ToolFields):
@@ -80,6 +72,7 @@ class ResponseFields(SamplingFields, ToolFields):
     input: Annotated[list[Item], MANY] = Field(min_length=1)
     instructions: str | None = None
     stream: bool = False
+    n: Literal[1] = 1
     max_output_tokens: int | None = Field(None, ge=1, le=MOST_TOKENS)
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
@@ -89,12 +82,11 @@ class ResponseFields(SamplingFields, ToolFields):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unsupported(cls, data: Any) -> Any:
+    def _refuse_stored(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            for name in ("previous_response_id", "conversation"):
+            for name in ("previous_response_id", "conversation", "prompt"):
                 if data.get(name):
                     raise needs_storage(name, name)
-            refuse_unsupported(data, UNSUPPORTED)
         return data
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[Item])
@@ -102,9 +94,8 @@ class ResponseFields(SamplingFields, ToolFields):
     def _text_or_items(cls, given: Any) -> Any:
         return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
-    def answer_rule(self) -> tuple[str, str] | None:
-        rule = self.text.format.rule("text.format") if self.text.format else None
-        return (rule, "text.format") if rule else super().answer_rule()
+    def formats(self) -> dict[str, ResponseFormat | None]:
+        return super().formats() | {"text.format": self.text.format}
 
     def as_conversation(self) -> Conversation:
         turns = [Turn("system", self.instructions)] if self.instructions else []
@@ -235,7 +226,5 @@ def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, Respo
     model.check_name(fields.model)
     if "message.output_text.logprobs" in fields.include:
         raise unsupported("include", "`message.output_text.logprobs`, which a chat's `logprobs` replaces,")
-    if fields.text.verbosity != "medium":
-        raise unsupported("text.verbosity")
     request = conversation_request(fields, model, fields.as_conversation(), fields.max_output_tokens)
     return request, ResponseWriter(fields, model, request)

@@ -6,17 +6,21 @@ from functools import cache
 from typing import Annotated, Any
 
 from msgspec.structs import replace
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from model_runner.settings import StartupError
 from scheduler.messages import Sampling
 from server import limits
 from server.body import Fields, explain
+from server.dialects.lacking import refuse_lacking
 from server.dialects.structured import StructuredFields
 from server.errors import ApiError, context_exceeded
 from server.events import GenerationRequest, Prompt
+from server.grammar import Grammar
 from server.model import ServedModel
 
+MOST_TOKENS = 2**31
+ANY_SEED = -1  # as clients of llama.cpp and vLLM mean it
 NEARLY_ZERO = 1e-5  # a smaller temperature or top_p means greedy, and would only strain float32
 
 StopString = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
@@ -44,7 +48,7 @@ def model_defaults(model: ServedModel) -> Distribution:
 
 class SamplingFields(Distribution, StructuredFields):
     n: int = Field(1, ge=1, le=limits.CHOICES)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: int = Field(ANY_SEED, ge=-(2**63), lt=2**64)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: dict[int, Bias] = Field({}, max_length=limits.BIASED_TOKENS)
@@ -55,6 +59,13 @@ class SamplingFields(Distribution, StructuredFields):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_lacking(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            refuse_lacking(data, {field.alias or name for name, field in cls.model_fields.items()})
+        return data
 
     @field_validator("stop", mode="before", json_schema_input_type=StopString | list[StopString])
     @classmethod
@@ -110,10 +121,13 @@ class SamplingFields(Distribution, StructuredFields):
         max_tokens = context - size if max_tokens is None else max_tokens
         if self.min_tokens > max_tokens:
             raise ApiError(f"`min_tokens` is more than the {max_tokens} tokens that the reply may have.", "min_tokens")
-        seed = secrets.randbits(64) if self.seed is None else self.seed % 2**64
+        seed = secrets.randbits(64) if self.seed == ANY_SEED else self.seed % 2**64
         return Prompt(tokens, max_tokens, replace(sampling, seed=seed))
 
-    def request(self, prompts: list[Prompt], echo: bool = False) -> GenerationRequest:
+    def request(self, prompts: list[Prompt], grammar: Grammar | None, echo: bool = False) -> GenerationRequest:
+        # Each choice carries its own copy of the prompt to the engine.
+        if (size := self.n * sum(len(prompt.tokens) for prompt in prompts)) > limits.QUEUED_TOKENS:
+            raise ApiError(f"The prompt tokens times `n` come to {size}; the limit is {limits.QUEUED_TOKENS}.", "n")
         return GenerationRequest(
             prompts=prompts,
             choices=self.n,
@@ -121,6 +135,6 @@ class SamplingFields(Distribution, StructuredFields):
             include_stop=self.include_stop_str_in_output,
             skip_special_tokens=self.skip_special_tokens,
             echo=echo,
-            grammar=self.answer_grammar(),
+            grammar=grammar,
             cache_scope=hashlib.sha256(self.cache_salt.encode()).digest() if self.cache_salt else b"",
         )

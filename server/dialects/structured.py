@@ -68,11 +68,14 @@ class StructuredFields(Fields):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
 
+    def formats(self) -> dict[str, ResponseFormat | None]:
+        """By the field that gives each. A dialect adds its own."""
+        return {"response_format": self.response_format}
+
     def answer_rule(self) -> tuple[str, str] | None:
         """The right-hand side that the answer must match, and the field that asks for it."""
         found = self.structured_outputs.rules() if self.structured_outputs else {}
-        if self.response_format and (rule := self.response_format.rule("response_format")):
-            found["response_format"] = rule
+        found |= {param: rule for param, format in self.formats().items() if format and (rule := format.rule(param))}
         if len(found) > 1:
             first, second, *_ = found
             raise ApiError(f"`{first}` and `{second}` cannot both be given.", second)

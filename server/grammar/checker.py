@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from msgspec import json
 
 from scheduler.constraint import ConstraintError
 from server import limits
+from server.children import start_child
 from server.errors import ApiError
 from server.grammar import Grammar
 
@@ -34,25 +35,28 @@ class GrammarChecker:
         self._folder = folder
         self._idle: list[subprocess.Popen[bytes]] = []
         self._turns = asyncio.Semaphore(limits.GRAMMARS_AT_ONCE)
+        # A key has only a few places in that line, so that its flood cannot keep another key's grammar waiting.
+        self._places = defaultdict[int, asyncio.Semaphore](lambda: asyncio.Semaphore(limits.GRAMMARS_AT_ONCE))
         self._faults: OrderedDict[bytes, asyncio.Task[str]] = OrderedDict()
 
-    async def check(self, grammar: Grammar, sequences: int) -> None:
+    async def check(self, grammar: Grammar, sequences: int, caller: int) -> None:
         text, param = grammar.lark.encode(), grammar.param
         if len(text) > limits.GRAMMAR_BYTES:
             raise ApiError(f"`{param}` is larger than {limits.GRAMMAR_BYTES >> 10} KiB.", param)
         if len(text) * sequences > limits.BODY_BYTES:  # each sequence carries its own copy to the engine
             raise ApiError(f"`{param}` is too large for a request with {sequences} choices.", param)
-        key = hashlib.sha256(text).digest()
-        fault = self._faults[key] = self._faults.get(key) or asyncio.create_task(self._find_fault(key, grammar))
+        key = hashlib.sha256(caller.to_bytes(4) + text).digest()
+        fault = self._faults.get(key) or asyncio.create_task(self._find_fault(key, grammar, caller))
+        self._faults[key] = fault
         self._faults.move_to_end(key)
         if len(self._faults) > REMEMBERED_GRAMMARS:
             self._faults.popitem(last=False)
         if reason := await asyncio.shield(fault):
             raise ApiError(f"`{param}` cannot be used: {reason}", param, "invalid_value")
 
-    async def _find_fault(self, key: bytes, grammar: Grammar) -> str:
+    async def _find_fault(self, key: bytes, grammar: Grammar, caller: int) -> str:
         try:
-            async with self._turns:
+            async with self._places[caller], self._turns:
                 return await asyncio.to_thread(self._ask, grammar.lark)
         except OSError:  # no verdict on the grammar, so none to remember
             self._faults.pop(key, None)
@@ -76,12 +80,7 @@ class GrammarChecker:
             while (child := self._idle.pop()).poll() is not None:
                 pass
             return child
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, self._folder],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TOKENIZERS_PARALLELISM": "false"},
-        )
+        return start_child(__name__, self._folder, stdout=subprocess.PIPE)
 
 
 def _answer(folder: Path) -> None:
@@ -102,6 +101,7 @@ def _answer(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     for ignored in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ignored, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

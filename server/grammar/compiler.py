@@ -11,8 +11,12 @@ from scheduler.constraint import Allowed, ConstraintError
 
 # llguidance's own limits count work, not time, so a grammar passes or fails alike on every machine.
 LIMITS = LLParserLimits(verbose_errors=False)
-# Positions in the grammar that we wrapped around the caller's, and quotations of a schema, would only mislead.
-NOISE = re.compile(r"(at )?\d+\(\d+\): |\n *\d+ \| [^\n]*%json.*|\n<(non-verbose|state|backtrace)/?>.*", re.DOTALL)
+# Positions in the grammar that we wrapped around the caller's, quotations of a schema, and llguidance's advice
+# on its own options would only mislead.
+NOISE = re.compile(
+    r"(at )?\d+\(\d+\): |\n *\d+ \| [^\n]*%json.*|\n<(non-verbose|state|backtrace)/?>.*| Enable 'coerce_one_of'.*",
+    re.DOTALL,
+)
 REASON_CHARACTERS = 500
 SPECIAL_MARK = b"\xff"  # what llguidance puts before the bytes of a special token
 

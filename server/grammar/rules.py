@@ -8,15 +8,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from server import limits
+from server.grammar.schemas import enforceable
 
 ANY_TEXT = r"/(?s:.*)/"  # matches no special token, so one of those can follow it unambiguously
 
 # Between JSON's own tokens: one space, or a line break and an indent. Without a cap, a model can pad for ever.
 JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,20}"}
-
-WIDEST_BOUND = 10**18
-HOLDS_SCHEMAS = ("additionalProperties", "allOf", "anyOf", "items", "oneOf", "prefixItems")
-NAMES_SCHEMAS = ("$defs", "definitions", "patternProperties", "properties")
 
 
 def json_value(schema: dict[str, Any], lenient: bool = False) -> str:
@@ -25,7 +22,7 @@ def json_value(schema: dict[str, Any], lenient: bool = False) -> str:
     With `lenient`, keywords that cannot be enforced are skipped, not refused.
     """
     options = JSON_OPTIONS | {"lenient": lenient, "coerce_one_of": lenient}
-    return "%json " + json.dumps(_within_safe_bounds(schema) | {"x-guidance": options})
+    return "%json " + json.dumps(enforceable(schema, lenient) | {"x-guidance": options})
 
 
 def regex(pattern: str) -> str:
@@ -59,22 +56,3 @@ def nested(grammar: str) -> str:
         except Exception as error:  # the converter raises the base class
             raise ValueError(f"This is not valid GBNF: {str(error)[:200]}") from error
     return f"%lark {{\n{grammar}\n}}"
-
-
-def _within_safe_bounds(schema: Any) -> Any:
-    """Generators write out a type's limits, such as those of int64, which llguidance cannot compile. Narrow them."""
-    if isinstance(schema, list):
-        return [_within_safe_bounds(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    narrowed = dict(schema)
-    for key, value in schema.items():
-        if key in HOLDS_SCHEMAS:
-            narrowed[key] = _within_safe_bounds(value)
-        elif key in NAMES_SCHEMAS and isinstance(value, dict):
-            narrowed[key] = {name: _within_safe_bounds(each) for name, each in value.items()}
-        elif key in ("minimum", "exclusiveMinimum") and isinstance(value, int | float):
-            narrowed[key] = max(value, -WIDEST_BOUND)
-        elif key in ("maximum", "exclusiveMaximum") and isinstance(value, int | float):
-            narrowed[key] = min(value, WIDEST_BOUND)
-    return narrowed

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from server import limits
 from server.dialects import messages, responses
 from server.errors import ApiError
 from server.prompter import Prompter
@@ -76,6 +77,10 @@ def test_every_template(load, name):
     later = [*HI, {"role": "assistant", "content": "Yes?"}, *HI, {"role": "system", "content": "In French"}]
     assert "In French" in prompt(model, messages, messages=later, system="Be brief")
 
+    # Clients repeat a role, which some templates refuse.
+    repeated = [{"role": role, "content": f"Part {n}"} for n, role in enumerate(["user", "user", "assistant"] * 2)]
+    assert re.findall(r"Part (\d)", prompt(model, messages=repeated[:-1])) == list("01234")
+
     def controls(text):  # C21
         schema = {"type": "object", "properties": {text: {"description": text, "enum": [text]}}}
         turns = history({text: text, "list": [text, {text: 1}]}, text)
@@ -95,6 +100,17 @@ def test_c22_a_template_that_wants_a_string(load, byte_folder, tmp_path):
     model = load.__wrapped__("qwen2_5")
     model.prompter = Prompter(byte_folder, tmp_path / "t.jinja")
     assert prompt(model, messages=history(), tools=TOOLS) == prompt(load("qwen2_5"), messages=history(), tools=TOOLS)
+
+
+def test_a_template_s_loops_end_at_the_time_limit(load, monkeypatch):
+    model = load("gemma4")
+    monkeypatch.setattr(limits, "TEMPLATE_SECONDS", -1)
+    with pytest.raises(ApiError, match="too many to render"):
+        prompt(model, messages=history())
+
+
+def test_a_null_result_is_an_empty_one(load):
+    assert prompt(load("qwen3"), messages=history(result=None)) == prompt(load("qwen3"), messages=history(result=""))
 
 
 def test_broken_arguments_in_the_history_are_no_error(load):

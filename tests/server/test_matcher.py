@@ -1,12 +1,16 @@
 """llguidance under the scheduler's Constraint protocol."""
 
+import asyncio
+import json
 import random
 import threading
 
+import jsonschema
 import pytest
 
 from server import limits
-from server.grammar import checker, matcher, rules
+from server.grammar import Grammar, checker, matcher, rules
+from server.grammar.compiler import Compiler
 from server.grammar.matcher import Matchers
 from tests.conftest import wait_for
 from tests.structured_replies import SCHEMAS
@@ -83,3 +87,53 @@ def test_a_compilation_is_cut_off_at_the_time_limit(folder, monkeypatch, tmp_pat
     assert f"{limits.GRAMMAR_SECONDS} seconds" in checker.GrammarChecker(folder)._ask(
         f"start: {rules.json_value(schema)}"
     )
+
+
+def test_one_key_s_grammars_do_not_keep_another_s_waiting(folder):
+    grammars, asked = checker.GrammarChecker(folder), []
+    grammars._ask = lambda lark: asked.append(lark) or ""
+
+    async def flood():
+        first = [grammars.check(Grammar(str(number), "tools"), 1, caller=0) for number in range(50)]
+        await asyncio.gather(*first, grammars.check(Grammar("other", "tools"), 1, caller=1))
+
+    asyncio.run(flood())
+    assert asked.index("other") < 25
+
+
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+
+
+@pytest.fixture(scope="module")
+def compiler(folder):
+    return Compiler(folder)
+
+
+@pytest.mark.parametrize(
+    "schema, values",
+    [
+        ({"type": "string", "format": "email", "pattern": ZOD_EMAIL}, ["a.b@c.de", ".a@c.de", "a..b@c.de", "a@c.d"]),
+        ({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"const": 1}}, [{"a": 1}, 1]),
+        ({"anyOf": [{"not": {}}, {"type": "string"}]}, ["a", 1]),
+        ({"type": "array", "uniqueItems": False}, [[1, 1], 1]),
+        ({"type": "string", "format": "password"}, ["a", 1]),
+        (
+            {"type": "object", "properties": {"format": {"const": "path"}, "not": {}}},
+            [{"format": "path"}, {"format": 1}],
+        ),
+    ],
+)
+def test_schemas_as_generators_write_them_are_enforced(compiler, tokenizer, schema, values):
+    start = compiler.compile(f"start: {rules.json_value(schema)}")
+    for value in values:
+        trial = start.deep_copy()
+        fits = trial.consume_tokens(tokenizer.encode(json.dumps(value)).ids) and trial.is_accepting()
+        assert fits == jsonschema.Draft202012Validator(schema).is_valid(value), value
+
+
+@pytest.mark.parametrize("pattern", ["^(?!x)", r"\bx", r"(a)\1"])
+def test_only_a_lenient_schema_may_have_a_pattern_that_cannot_be_enforced(compiler, pattern):
+    schema = {"type": "string", "pattern": pattern}
+    compiler.compile(f"start: {rules.json_value(schema, lenient=True)}")
+    with pytest.raises(Exception, match="not supported"):
+        compiler.compile(f"start: {rules.json_value(schema)}")

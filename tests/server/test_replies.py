@@ -1,7 +1,10 @@
 """What replies hold and how they are streamed, over a runner whose output is known."""
 
+import json
+
 import pytest
 
+from tests.conftest import wait_for
 from tests.server.calls import CHAT, COMPLETIONS, HI, both_ways, chunks, deltas, say, text_of
 
 ENDPOINTS = pytest.mark.parametrize("path, given", [(CHAT, {"messages": HI}), (COMPLETIONS, {"prompt": "Hi"})])
@@ -147,6 +150,19 @@ def test_more_than_the_pipe_holds_in_both_directions(parrot):
     prompts = [[1000 + number] * 4000 for number in range(64)]
     reply = parrot.post(COMPLETIONS, prompt=prompts, max_tokens=1, echo=True, logprobs=0)
     assert [len(choice["logprobs"]["tokens"]) for choice in reply["choices"]] == [4001] * 64
+
+
+def test_a_reader_that_falls_behind_misses_nothing(parrot):
+    body = {"prompt": "a b c", "max_tokens": 3999, "n": 6, "logprobs": 20, "stream": True}
+    finished = parrot.metrics()["tokenmill_requests_finished_total"] + body["n"]
+    with parrot.open_request(COMPLETIONS, **body) as connection:
+        wait_for(lambda: parrot.metrics()["tokenmill_requests_finished_total"] >= finished)
+        *events, done, _ = connection.getresponse().read().split(b"\n\n")
+    texts = [""] * body["n"]
+    for event in events:
+        [choice] = json.loads(event.removeprefix(b"data: "))["choices"]
+        texts[choice["index"]] += choice["text"]
+    assert (texts, done) == (["a b c" * 1333] * body["n"], b"data: [DONE]")
 
 
 def test_metrics_count_what_was_served(parrot):

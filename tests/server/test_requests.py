@@ -59,11 +59,18 @@ def test_c17_prompt_longer_than_the_context(parrot, stream):
         (COMPLETIONS, {"prompt": ["a", " dog" * 4096]}, "4096 tokens and leaves no room"),
         (COMPLETIONS, {"prompt": " dog" * 97, "max_tokens": 4000}, "97 tokens and 4000 more"),
         (CHAT, {"messages": [{"role": "user", "content": "a" * 2_000_000}]}, "characters"),
+        (CHAT, {"messages": [{"role": "user", "content": "🙂" * 999_000}]}, "characters"),
+        (COMPLETIONS, {"prompt": "🙂" * 999_000}, "999000 characters"),
     ]:
         error = refusal(parrot, path, **body, stream=stream)
         assert error["code"] == "context_length_exceeded"
         assert "maximum context length is 4096 tokens" in error["message"]
         assert size in error["message"]
+
+
+def test_a_text_of_many_characters_can_still_fit_or_be_counted(parrot):
+    assert parrot.post(COMPLETIONS, prompt="-" * 110_000, max_tokens=0)["usage"]["prompt_tokens"] < 4096
+    assert parrot.post("/tokenize", prompt=" dog" * 30_000)["count"] == 30_000
 
 
 def test_c19_one_start_token(sentencepiece_parrot):
@@ -90,6 +97,11 @@ def test_continue_final_message(parrot):
     assert rendered(parrot, messages, add_generation_prompt=False).endswith("Well,<|im_end|>\n")
     error = refusal(parrot, CHAT, messages=messages, continue_final_message=True, add_generation_prompt=True)
     assert error["param"] == "continue_final_message"
+
+
+def test_choices_cannot_multiply_a_long_prompt_past_the_queue_s_limit(sentencepiece_parrot):
+    prompt = [5] * (limits.QUEUED_TOKENS // limits.CHOICES + 1)
+    assert refusal(sentencepiece_parrot, COMPLETIONS, prompt=prompt, n=limits.CHOICES)["param"] == "n"
 
 
 def test_a_template_can_refuse(sentencepiece_parrot):

@@ -36,11 +36,13 @@ def test_defaults_come_from_the_generation_config(own_folder):
 
 def test_extreme_values_become_ones_that_the_engine_takes(own_folder):
     model = load(own_folder)
-    assert sampling(model, seed=-1).seed == 2**64 - 1
+    assert sampling(model, seed=-2).seed == 2**64 - 2
+    assert sampling(model, seed=-1).seed != sampling(model, seed=-1).seed
     assert sampling(model).seed != sampling(model).seed
     assert sampling(model, top_k=10**30).top_k == sampling(model, top_k=-1).top_k == 0
     assert sampling(model, temperature=1e-300).temperature == sampling(model, top_p=0).temperature == 0
     assert sampling(model, logit_bias={"5": 1, "05": 2}).logit_bias == ((5, 2),)
+    assert (sampling(model, logprobs=False).logprobs, sampling(model, logprobs=0).logprobs) == (None, 0)
     with pytest.raises(ApiError, match="every token is a stop token"):
         sampling(model, min_tokens=1, stop_token_ids=list(range(200)))
     with pytest.raises(ApiError, match="outside the vocabulary"):
