@@ -21,7 +21,7 @@ bench: .venv/installed-bench
 gpu-check: CHECKED := $(or $(wildcard $(BIN)/python),$(PYTHON))
 gpu-check:
 	$(CHECKED) -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
-	$(CHECKED) -m pytest tests/gpu tests/model_runner -k 'triton or gpu' --ignore tests/gpu/test_compiling.py
+	$(CHECKED) -m pytest tests/gpu tests/model_runner tests/models/test_families.py -k 'triton or gpu' --ignore tests/gpu/test_compiling.py
 	$(CHECKED) -m benchmarks.gpu
 
 $(BIN)/pip:

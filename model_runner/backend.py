@@ -61,6 +61,7 @@ class Backend(Protocol[Rows, Matrix]):
     device: torch.device
     description: str  # the device, for people
     arithmetic: str  # whatever about this device the bits depend on
+    formats: tuple[str, ...]  # those of int4, int8 and fp8 that its kernels read without a wider copy
 
     # Loading
 

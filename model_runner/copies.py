@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from model_runner import host
 from model_runner.architecture import Architecture
+from model_runner.devices import require_gpu_memory
 from model_runner.settings import RunnerSettings, StartupError
 
 BYTES_PER_WEIGHT = {None: 2, "fp8": 1, "int8": 8.5 / 8, "int4": 5 / 8}
@@ -25,9 +26,9 @@ def choose_copies(model: Architecture, settings: RunnerSettings, narrow: Mapping
         settings.backend == "cpu" and not scheme and not settings.draft_folder and 2 * weights + copy < host.memory()[1]
     )
     drafts = settings.speculation == "self" or (settings.speculation == "auto" and pays and not narrow)
-    if settings.device == "cpu":
-        if settings.backend == "torch":
-            weights = copy = 4 * model.parameters  # it widens every format to float32
-        head = 2 * model.vocabulary * model.hidden  # is held as it was read until all layers are packed
-        host.require_memory(weights + drafts * copy + head, "the weights")
+    if settings.backend == "torch":
+        weights = copy = 4 * model.parameters  # it widens every format to float32
+    head = 2 * model.vocabulary * model.hidden  # is held as it was read until all layers are packed
+    require = host.require_memory if settings.device == "cpu" else require_gpu_memory
+    require(weights + drafts * copy + head, "the weights")
     return [scheme, "int4"] if drafts else [scheme]

@@ -30,6 +30,15 @@ def choose_device(settings: RunnerSettings) -> RunnerSettings:
     return replace(settings, device=device, backend=backend, threads=settings.threads or host.allowed_cores())
 
 
+def require_gpu_memory(needed: int, use: str) -> None:
+    torch.cuda.empty_cache()
+    if needed > (free := torch.cuda.mem_get_info()[0]):
+        raise StartupError(
+            f"too little GPU memory: {use} need {needed / 1e9:.1f} GB, "
+            f"and {free / 1e9:.1f} GB is free on the {torch.cuda.get_device_name()}"
+        )
+
+
 def make_backend(model: Architecture, settings: RunnerSettings, progress: Callable[[str], None]) -> Backend[Any, Any]:
     # Imported late: each brings its own compiler, which takes time to load and may not be installed.
     if settings.backend == "cpu":

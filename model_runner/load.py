@@ -26,7 +26,6 @@ from model_runner.settings import RunnerInfo, RunnerSettings, StartupError
 from scheduler.plan import Capacity
 from scheduler.speculation import Speculation
 
-KERNELS = {"cpu": ("int4", "int8"), "triton": (), "torch": ()}  # for narrow weights
 # Drafts pay only for a few streams at a time, so a draft model needs little room.
 DRAFT_SLOTS, DRAFT_STEP_TOKENS, DRAFT_KV_TOKENS = 32, 256, 32768
 
@@ -104,7 +103,7 @@ def _load_weights(
 ) -> tuple[Backend[Any, Any], list[Callable[[], None]]]:
     """A back end, and the forward pass of each copy of the weights that it holds."""
     backend = make_backend(model, settings, progress)
-    checkpoint, narrow = _open_checkpoint(stored, scheme, settings, backend.device, progress)
+    checkpoint, narrow = _open_checkpoint(stored, scheme, settings, backend, progress)
     copies = choose_copies(model, settings, narrow)
     decoders = load_decoders(model, Reader(stored, checkpoint), backend, copies, settings.threads or 1, progress)
     checkpoint.check_all_read()
@@ -138,17 +137,17 @@ def _open_checkpoint(
     model: Architecture,
     scheme: Scheme | None,
     settings: RunnerSettings,
-    device: torch.device,
+    backend: Backend[Any, Any],
     progress: Callable[[str], None],
 ) -> tuple[Checkpoint, Mapping[str, int]]:
     """The checkpoint, and how many of its weights stay in each narrow format."""
-    dummy = settings.load_format == "dummy"
+    dummy, device = settings.load_format == "dummy", backend.device
     if not scheme:
         return RandomCheckpoint(device) if dummy else SafetensorsCheckpoint(settings.folder, device, model.layout), {}
     if settings.quantization or dummy:
         flag = "--load-format dummy" if dummy else "--quantization"
         raise StartupError(f"{flag} cannot be used with a checkpoint that is already quantised")
-    checkpoint = QuantizedCheckpoint(settings.folder, device, model, scheme, KERNELS[settings.backend])
+    checkpoint = QuantizedCheckpoint(settings.folder, device, model, scheme, backend.formats)
     if notice := checkpoint.notice():
         progress(notice)
     return checkpoint, checkpoint.narrow

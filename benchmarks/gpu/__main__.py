@@ -4,13 +4,17 @@ import argparse
 import multiprocessing
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import torch
 
 from benchmarks.gpu import engine, peer, shapes, timing
-from benchmarks.gpu.loads import LOADS, LONG, SHORT, SINGLE, Load
+from benchmarks.gpu.loads import LOADS, LONG, QUANTIZED_LOADS, SHORT, SINGLE, Load
+from model_runner.copies import BYTES_PER_WEIGHT
 from model_runner.families import read_architecture
+from model_runner.gpu.card import find_card
 from model_runner.load import load_runner
 from model_runner.settings import RunnerSettings
 
@@ -21,14 +25,16 @@ def show(name: str, load: Load, figure: str) -> None:
     print(f"{name:<14}{load!s:<46}{figure}", flush=True)
 
 
-def engine_section(folder: str) -> None:
+def engine_section(folder: str, scheme: Literal["int8", "int4", "fp8"] | None = None) -> None:
+    if scheme == "fp8" and not find_card(torch.device("cuda")).fp8:
+        return
     card, model = timing.ceilings(), read_architecture(folder)
     print(f"{torch.cuda.get_device_name()}: {card['bandwidth'] / 1e12:.2f} TB/s, {card['peak'] / 1e12:.0f} TFLOP/s")
     torch.cuda.empty_cache()
-    runner = load_runner(RunnerSettings(folder, load_format="dummy"))
-    for load in LOADS:
-        rate, limit = engine.output_rate(runner, load), load.limit(model, **card)
-        show("tokenmill", load, f"{rate:8,.0f} tokens/s, {rate / limit:4.0%} of the limit of {limit:,.0f}")
+    runner = load_runner(RunnerSettings(folder, load_format="dummy", quantization=scheme))
+    for load in QUANTIZED_LOADS if scheme else LOADS:
+        rate, limit = engine.output_rate(runner, load), load.limit(model, **card, weight_size=BYTES_PER_WEIGHT[scheme])
+        show(scheme or "tokenmill", load, f"{rate:8,.0f} tokens/s, {rate / limit:4.0%} of the limit of {limit:,.0f}")
 
 
 def http_section(folder: str) -> None:
@@ -52,6 +58,7 @@ def batching_section(folder: str) -> None:
 SECTIONS = {
     "engine": engine_section,
     "http": http_section,
+    **{scheme: partial(engine_section, scheme=scheme) for scheme in ("int8", "fp8", "int4")},
     "generate": generate_section,
     "batching": batching_section,
 }

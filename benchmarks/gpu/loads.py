@@ -24,14 +24,14 @@ class Load:
         rng = random.Random(repr(self))
         return [rng.choices(range(2, vocabulary), k=self.read) for _ in range(self.streams)]
 
-    def limit(self, model: Architecture, bandwidth: float, peak: float) -> float:
+    def limit(self, model: Architecture, bandwidth: float, peak: float, weight_size: float) -> float:
         """Output tokens a second. Arithmetic may hide the reading of weights, but not that of keys and values."""
         layers, head = len(model.layers), model.vocabulary * model.hidden
         body = model.parameters - head * (1 if model.tied_embeddings else 2)
         flops = 2 * self.written * (body + head)
         if not self.decoding_only:
             flops += 2 * self.read * (body + self.read * layers * model.heads * model.head_size)
-        weight_bytes = 2 * self.written * (body + head)
+        weight_bytes = weight_size * self.written * (body + head)
         kv_bytes = self.written * (self.read + self.written / 2) * 4 * layers * model.kv_heads * model.head_size
         seconds = max(self.streams * flops / peak, weight_bytes / bandwidth) + self.streams * kv_bytes / bandwidth
         return self.streams * self.written / seconds
@@ -46,3 +46,4 @@ LOADS = (
     SHORT,
     LONG,
 )
+QUANTIZED_LOADS = (SINGLE, Load(32, 128, 128))

@@ -40,6 +40,8 @@ class Rows:
 
 
 class CpuBackend:
+    formats: tuple[str, ...] = ("int4", "int8")
+
     def __init__(self, model: Architecture, settings: RunnerSettings) -> None:
         if model.head_size > GROUP:
             raise StartupError(f"attention heads of more than {GROUP} values are not supported")

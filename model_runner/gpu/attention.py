@@ -26,8 +26,8 @@ MERGE_AHEAD = constexpr(8)  # how many partials a merge loads at once
 
 
 class PagedAttention:
-    def __init__(self, model: Architecture, card: Card, step_tokens: int, device: torch.device) -> None:
-        self._model, self._card = model, card
+    def __init__(self, model: Architecture, card: Card, step_tokens: int, bits: int, device: torch.device) -> None:
+        self._model, self._card, self._bits = model, card, bits
         group = model.heads // model.kv_heads
         self._width = max(16, triton.next_power_of_2(model.head_size))
         page_bytes = 2 * PAGE_TOKENS * self._width  # of one head's keys, and of a tile of 64 rows
@@ -44,7 +44,7 @@ class PagedAttention:
         self, queries: Tensor, out: Tensor, layer: Tensor, pages: Tensor, window: int | None, work: step.Pieces
     ) -> list[Launch]:
         model, card, bucket = self._model, self._card, len(queries)
-        shared = {"HEADS": model.heads, "HEAD": model.head_size, "WIDTH": self._width, "OVERLAP": card.hopper}
+        shared = {"HEADS": model.heads, "HEAD": model.head_size, "WIDTH": self._width, "OVERLAP": card.overlaps}
         # More programs than run at once even out pieces of different lengths, but those with no piece take time too.
         programs = min(max(bucket * model.kv_heads, 2 * card.multiprocessors), 16 * card.multiprocessors)
         attend = Launch(
@@ -55,6 +55,7 @@ class PagedAttention:
             WINDOW=window,
             KV_HEADS=model.kv_heads,
             TILE=self._tile,
+            BITS=self._bits,
             **shared,
             num_warps=8 if self._tile * self._width > 64 * 128 else 4,
             num_stages=self._stages,
@@ -82,6 +83,7 @@ def _attend(
     HEAD: constexpr,
     WIDTH: constexpr,
     TILE: constexpr,
+    BITS: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     GROUP: constexpr = HEADS // KV_HEADS
@@ -103,8 +105,8 @@ def _attend(
         merged_peak, merged_mass, merged = _nothing(TILE, WIDTH)  # of the splits before it
         for index in range(first, end):
             written = position + rows - index * PAGE
-            keys = read_page(layer, page, kv_head, written, KEYS, KV_HEADS, HEAD, WIDTH)
-            values = read_page(layer, page, kv_head, written, VALUES, KV_HEADS, HEAD, WIDTH)
+            keys = read_page(layer, page, kv_head, written, KEYS, KV_HEADS, HEAD, WIDTH, BITS)
+            values = read_page(layer, page, kv_head, written, VALUES, KV_HEADS, HEAD, WIDTH, BITS)
             page = tl.load(table + index + 1, index + 1 < end, 0)
             if index % SPLIT_PAGES.value == 0:
                 merged_peak, merged_mass, merged = _merge(merged_peak, merged_mass, merged, peak, mass, total)

@@ -21,8 +21,17 @@ class Card:
 
     @property
     def hopper(self) -> bool:
-        """Whether it has what came with Hopper: the tensor copy engine, and kernels that start before their inputs."""
+        """Whether it has the tensor copy engine."""
         return self.capability >= 90
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a kernel can start before its inputs are ready."""
+        return self.capability >= 90
+
+    @property
+    def fp8(self) -> bool:
+        return self.capability >= 89 or self.interpreted
 
 
 def find_card(device: torch.device) -> Card:

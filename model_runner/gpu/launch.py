@@ -30,6 +30,11 @@ class Launch:
         return self.kernel, *self._constants.items(), *(getattr(value, "dtype", None) for value in self._arguments)
 
 
+@triton.constexpr_function
+def power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 @triton.jit
 def release_next(OVERLAP: tl.constexpr) -> None:
     """Let the next kernel start, and run as far as its `await_inputs`."""
@@ -70,4 +75,8 @@ def capture(launches: list[Launch]) -> Callable[[], None]:
         graph.capture_begin(capture_error_mode="thread_local")
         run()
         graph.capture_end()
-    return graph.replay
+
+    def replay(_owners: list[Launch] = launches) -> None:  # a graph holds addresses, and keeps no tensor alive
+        graph.replay()
+
+    return replay

@@ -24,7 +24,7 @@ class Rows:
     values: Tensor  # [bucket, width]
     count: Tensor  # how many of them this step uses
     # For a residual: a product that the next norm adds to it on its way, after norming it if it has a gain.
-    addend: Tensor | None = None
+    addend: Tensor | None = None  # [bucket, terms * width]
     addend_gain: Tensor | None = None
 
 

@@ -20,16 +20,25 @@ class Tile:
 
 
 TILES = (
-    Tile(16, 32, 256, 4, 5),
-    Tile(16, 64, 128, 4, 5),
+    Tile(16, 32, 256, 4, 4),
+    Tile(16, 64, 128, 4, 6),
     Tile(32, 32, 256, 4, 4),
-    Tile(32, 64, 128, 4, 5),
-    Tile(64, 32, 128, 4, 6, True),
+    Tile(32, 64, 128, 4, 6, True),
+    Tile(64, 32, 128, 4, 8, True),
     Tile(64, 64, 128, 4, 6, True),
-    Tile(64, 128, 64, 4, 4, True),
+    Tile(64, 128, 128, 4, 4, True),
     Tile(128, 64, 64, 4, 6, True),
     Tile(128, 128, 64, 8, 5, True, True),
     Tile(128, 256, 64, 8, 4, True, True),
+)
+
+# For `panel_matmul`, from the fewest rows up. With 64 columns for every 4 warps, all use one instruction.
+PANEL_TILES = (
+    Tile(16, 64, 128, 4, 5),
+    Tile(32, 64, 128, 4, 4),
+    Tile(64, 64, 64, 4, 4),
+    Tile(128, 128, 64, 8, 3),
+    Tile(256, 128, 64, 8, 3),
 )
 
 
@@ -44,13 +53,40 @@ def choose_tile(card: Card, rows: int, outputs: int, output_bytes: float) -> Til
         count: int = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.columns)
         return -(-count // card.multiprocessors) * (tile.rows + tile.columns)
 
-    fitted = (_fit(tile, card, output_bytes) for tile in TILES if tile.rows >= min(rows, 64))
-    return min((tile for tile in fitted if tile.stages >= 3), key=cost)
+    return min((tile for tile in dense_tiles(card, output_bytes) if tile.rows >= min(rows, 64)), key=cost)
 
 
-def _fit(tile: Tile, card: Card, output_bytes: float) -> Tile:
-    # A persistent program stores one tile from shared memory while it loads the next.
-    persistent = tile.persistent and card.hopper and output_bytes <= 2
-    room = card.shared_bytes - 1024 - persistent * int(tile.rows * tile.columns * output_bytes)
-    stages = min(tile.stages, room // (2 * (tile.rows + tile.columns) * tile.depth))
-    return replace(tile, stages=stages, copy_engine=tile.copy_engine and card.hopper, persistent=persistent)
+@cache
+def choose_panel_tile(card: Card, rows: int, outputs: int, bits: int) -> Tile:
+    """Weights are widened again for each tile of rows, so this is the largest that leaves no multiprocessor idle."""
+    if card.interpreted:
+        return Tile(min(64, max(16, triton.next_power_of_2(rows))), 256, 64, 4, 1)
+
+    def suits(tile: Tile) -> bool:
+        count: int = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.columns)
+        return tile.rows < 2 * rows and (tile.rows <= 64 or 4 * count >= 3 * card.multiprocessors)
+
+    smallest, *others = panel_tiles(card, bits)
+    return [smallest, *filter(suits, others)][-1]
+
+
+def dense_tiles(card: Card, output_bytes: float) -> list[Tile]:
+    """Those that the card has the shared memory for."""
+    fitted = []
+    # Under 64 rows a card from Hopper on may use another tensor-core instruction. Hopper's two were seen to round
+    # alike. Those of the data-centre Blackwell cards have not been compared.
+    for tile in (tile for tile in TILES if tile.rows >= 64 or not 100 <= card.capability < 120):
+        # A persistent program stores one tile from shared memory while it loads the next.
+        persistent = tile.persistent and card.hopper and output_bytes <= 2
+        room = card.shared_bytes - 1024 - persistent * int(tile.rows * tile.columns * output_bytes)
+        stages = min(tile.stages, room // (2 * (tile.rows + tile.columns) * tile.depth))
+        fitted.append(replace(tile, stages=stages, copy_engine=tile.copy_engine and card.hopper, persistent=persistent))
+    return [tile for tile in fitted if tile.stages >= 3]
+
+
+def panel_tiles(card: Card, bits: int) -> list[Tile]:
+    fitted = []
+    for tile in PANEL_TILES:
+        stage_bytes = tile.depth * (16 * tile.rows + (bits + 1) * tile.columns) // 8  # a bit a weight for the scales
+        fitted.append(replace(tile, stages=min(tile.stages, (card.shared_bytes - 1024) // stage_bytes)))
+    return [tile for tile in fitted if tile.stages >= 3]

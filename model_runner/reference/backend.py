@@ -27,6 +27,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class TorchBackend:
+    formats: tuple[str, ...] = ()
+
     def __init__(self, model: Architecture, settings: RunnerSettings) -> None:
         self._model, self._settings = model, settings
         self.device = torch.device(settings.device)

@@ -1,22 +1,26 @@
-"""Compiles what a model would launch on a card that is not here: python -m tests.gpu.ahead_of_time CARD MODEL
+"""Compiles what models would launch on a card that is not here: python -m tests.gpu.ahead_of_time CARD [MODEL ...]
 
+With no models named it takes every variant of every one, which is slow.
 A process of its own, since Triton chooses between compiling and interpreting when it is imported.
 """
 
 import json
+import re
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from model_runner.architecture import Architecture, Rotary, group_layers
-from model_runner.backend import Weights
+from model_runner.architecture import Architecture, Mixture, Rotary, group_layers
+from model_runner.backend import Expert, Weights
 from model_runner.decoder import Decoder, Layer, Mlp
 from model_runner.gpu import backend
 from model_runner.gpu.card import Card
 from model_runner.gpu.launch import compile_all
+from model_runner.quantize import BITS, GROUPS
 from model_runner.settings import RunnerSettings
 from model_runner.slots import SlotTables
 from scheduler.plan import Capacity
@@ -24,50 +28,94 @@ from scheduler.plan import Capacity
 CARDS = {
     "sm_80": Card("A100", 80, 108, 166912),
     "sm_86": Card("A10", 86, 72, 101376),
+    "sm_89": Card("L4", 89, 58, 101376),
     "sm_90": Card("H100", 90, 132, 232448),
 }
-# Hidden size, intermediate size, heads, KV heads, head size, rotary pairs, window, rows of the largest step.
+
+
+def architecture(hidden, intermediate, heads, kv_heads, head, window=None):
+    layers = group_layers([(Rotary((1.0,) * (head // 2)), window)])
+    return Architecture(32000, hidden, intermediate, heads, kv_heads, head, 1024, layers, 1e-5, 0.1)
+
+
+LLAMA, WIDE_HEADS = architecture(4096, 14336, 32, 8, 128), architecture(1152, 6912, 4, 1, 256, 512)
+MIXTURE = replace(LLAMA, mixture=Mixture(16, 4, 768, True, (0,)))
+# With the rows of the largest step, and flags.
 MODELS = {
-    "llama-8b": (4096, 14336, 32, 8, 128, 64, None, 4096),
-    "wide heads": (1152, 6912, 4, 1, 256, 64, 512, 16),
+    "llama-8b": (LLAMA, 4096, {}),
+    "wide heads": (WIDE_HEADS, 16, {}),
+    "int8": (LLAMA, 4096, {"quantization": "int8", "kv_cache_dtype": "int8"}),
+    "int4": (LLAMA, 16, {"quantization": "int4", "kv_cache_dtype": "int4"}),
+    "fp8": (LLAMA, 16, {"quantization": "fp8"}),
+    "wide heads, int8": (WIDE_HEADS, 16, {"kv_cache_dtype": "int8"}),
+    "wide heads, int4": (WIDE_HEADS, 16, {"kv_cache_dtype": "int4"}),
+    "experts": (MIXTURE, 4096, {}),
+    "experts, int4": (MIXTURE, 16, {"quantization": "int4"}),
 }
+
+
+def weights(outputs, inputs, scheme):
+    if not scheme:
+        return Weights(torch.empty(outputs, inputs, dtype=torch.bfloat16))
+    group = GROUPS[BITS[scheme]]
+    codes, scales = torch.empty(outputs, inputs, dtype=torch.uint8), torch.empty(outputs, inputs // group)
+    if scheme == "fp8":
+        return Weights(codes.view(torch.float8_e4m3fn), None, scales, None, 8, group)
+    return Weights(codes, None, scales, scales, BITS[scheme], group)
 
 
 def launches(card, name):
-    hidden, intermediate, heads, kv_heads, head, pairs, window, rows = MODELS[name]
-    layers = group_layers([(Rotary((1.0,) * pairs), window)])
-    model = Architecture(32000, hidden, intermediate, heads, kv_heads, head, 1024, layers, 1e-5, 0.1)
+    model, rows, flags = MODELS[name]
+    hidden, queries, scheme = model.hidden, model.heads * model.head_size, flags.get("quantization")
     backend.find_card = lambda _: card
-    ops = backend.TritonBackend(model, RunnerSettings("", "cpu"), print)
+    ops = backend.TritonBackend(model, RunnerSettings("", "cpu", **flags), print)
 
-    def matrix(outputs, inputs=hidden):  # memory that is never touched
-        return ops.pack(Weights(torch.empty(outputs, inputs, dtype=torch.bfloat16)))
+    def matrix(outputs, inputs=hidden):
+        return ops.pack(weights(outputs, inputs, scheme))
 
-    gain = torch.empty(hidden)
-    mlp = Mlp(matrix(2 * intermediate), matrix(hidden, intermediate))
-    parts = {"qkv": matrix((heads + 2 * kv_heads) * head), "output": matrix(hidden, heads * head), "mlp": mlp}
-    parts |= {"head_gains": (gain, gain), "output_gain": gain} if window else {}
-    layer = Layer(layers[0], attention_gain=gain, mlp_gain=gain, **parts)
-    layers = [Layer(**vars(layer)), layer]
-    decoder = Decoder(ops, matrix(32000), layers, gain, matrix(32000))
+    if mixture := model.mixture:
+        up, down = weights(mixture.intermediate, hidden, scheme), weights(hidden, mixture.intermediate, scheme)
+        mlp = ops.pack_experts(weights(mixture.experts, hidden, None), [Expert(up, up, down)])
+    else:
+        mlp = Mlp(matrix(2 * model.intermediate), matrix(hidden, model.intermediate))
+    gain, table, [attention] = torch.empty(hidden), matrix(model.vocabulary), model.layers
+    parts = {"qkv": matrix(queries + 2 * model.kv_heads * model.head_size), "output": matrix(hidden, queries)}
+    parts |= {"head_gains": (gain, gain), "output_gain": gain} if attention.window else {}
+    layer = Layer(attention, attention_gain=gain, mlp_gain=gain, mlp=mlp, **parts)
+    decoder = Decoder(ops, table, [replace(layer), layer], gain, table)
     capacity = Capacity(pages=1, slots=16, context=1024, step_tokens=rows, step_outputs=min(rows, 1024))
     ops.allocate(capacity, SlotTables(capacity, ops.device))
     recorded = [launch for _, step in ops.record(decoder.forward) for launch in step]
-    return recorded if window else [ops._sampler.idle_launch(), *recorded]
+    return [ops._sampler.idle_launch(), *recorded] if name == "llama-8b" else recorded
 
 
-def main():
-    card = CARDS[sys.argv[1]]
+def pretend(card):
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
         get_current_device=lambda: 0,
         get_current_stream=lambda _: 0,
     )
     triton.runtime.driver.set_active(driver)
-    variants = {launch.variant: launch for name in sys.argv[2:] for launch in launches(card, name)}
+
+
+def essence(launch):
+    """What sets a variant's inner loop and its shared memory."""
+    constants = launch._constants
+    if "BITS" in constants and "SPLITS" in constants:
+        return constants["ROWS"], constants["BITS"], launch._arguments[1].dtype, constants["EXPERTS"]
+    return launch.variant
+
+
+def main():
+    card = CARDS[sys.argv[1]]
+    names = sys.argv[2:] or [name for name in MODELS if card.fp8 or name != "fp8"]
+    pretend(card)
+    kind = essence if sys.argv[2:] else lambda launch: launch.variant
+    variants = {kind(launch): launch for name in names for launch in launches(card, name)}
     compile_all(variants.values(), 2)
-    kernels = [launch.compile() for launch in variants.values()]
-    print(json.dumps([(kernel.name, kernel.metadata.shared, card.shared_bytes) for kernel in kernels]))
+    for kernel in (launch.compile() for launch in variants.values()):
+        steps = sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\b", kernel.asm["ptx"])))
+        print(json.dumps({"name": kernel.name, "spare": card.shared_bytes - kernel.metadata.shared, "steps": steps}))
 
 
 if __name__ == "__main__":

@@ -7,16 +7,18 @@ import pytest
 
 from tests.conftest import ROOT
 
+COMMON = ("llama-8b", "wide heads", "int8", "int4", "experts")
+MODELS = {"sm_90": (*COMMON, "fp8"), "sm_80": COMMON, "sm_86": ("wide heads", "wide heads, int8", "int4")}
 
-@pytest.mark.parametrize(
-    "arguments",
-    [("sm_90", "llama-8b", "wide heads"), ("sm_80", "llama-8b", "wide heads"), ("sm_86", "wide heads")],
-    ids=lambda arguments: arguments[0],
-)
-def test_kernels_compile_within_the_shared_memory_limit(arguments):
-    command = [sys.executable, "-m", "tests.gpu.ahead_of_time", *arguments]
+
+@pytest.mark.parametrize("card", MODELS)
+def test_kernels_compile_within_the_shared_memory_limit(card):
+    command = [sys.executable, "-m", "tests.gpu.ahead_of_time", card, *MODELS[card]]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"})
     assert done.returncode == 0, done.stderr
-    kernels = json.loads(done.stdout)
-    assert {name for name, _, _ in kernels} >= {"_multiply", "_attend", "_merge_splits", "add_and_norm"}
-    assert [(name, used) for name, used, limit in kernels if used > limit] == []
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {kernel["name"] for kernel in kernels} >= {"_multiply", "_attend", "_merge_splits", "spread_heads"}
+    assert [kernel for kernel in kernels if kernel["spare"] < 0] == []
+    # Another instruction could take a panel's inputs in another order.
+    steps = {step for kernel in kernels if kernel["name"] == "_multiply_panels" for step in kernel["steps"]}
+    assert steps == {"wgmma.mma_async" if card == "sm_90" else "mma.sync"}

@@ -7,14 +7,17 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from model_runner import decoder
 from model_runner.batch import Batch
+from model_runner.copies import choose_copies
 from model_runner.draws import SlotSampling
 from model_runner.gpu.card import find_card
 from model_runner.gpu.sampler import Sampler
 from model_runner.gpu.step import SPLIT_PAGES, AttentionShape, plan_attention
 from model_runner.reference.sampler import sample
+from model_runner.settings import RunnerSettings, StartupError
 from scheduler.engine import Engine
 from scheduler.messages import Sampling, Submit
 from scheduler.plan import PAGE_TOKENS, Admission, Chunk
@@ -69,6 +72,27 @@ def test_split_attention_head_norms_and_stale_memory(monkeypatch):
         [answer] = harness.generate(Engine(runner), Submit(0, harness.random_tokens(340), 5, sampling))
         answers.append([entry.value for entry in answer.logprobs])
     np.testing.assert_allclose(*answers, atol=0.1 if DEVICE.type == "cuda" else 0.02)
+
+
+def test_a_self_drafter_shares_the_pool_and_changes_no_token():
+    model = harness.architecture(layers=[None], hidden=64, intermediate=64, vocabulary=200)
+    runner = harness.random_runner(model, "triton", speculation="self")
+    submit = Submit(0, [3, 1, 4], 4, Sampling(temperature=1, seed=1))
+    drafting = Engine(runner, replace(runner.speculation, adaptive=False, length=2))
+    assert harness.generate(drafting, submit) == harness.generate(Engine(runner), submit)
+    assert drafting.stats().accepted > 0
+
+
+def test_the_memory_needed_follows_the_format(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (10e9, 12e9))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "RTX 3060")
+    model = harness.architecture(layers=[None] * 40, hidden=4096, intermediate=14336)
+    flags = RunnerSettings("", "cuda", "triton")
+    assert choose_copies(model, replace(flags, quantization="int8"), {}) == ["int8"]
+    assert choose_copies(model, flags, {"int4": model.parameters}) == [None]
+    for wide in (flags, replace(flags, quantization="int8", speculation="self")):
+        with pytest.raises(StartupError, match=r"the weights need 1\d\.\d GB, and 10\.0 GB is free on the RTX 3060"):
+            choose_copies(model, wide, {})
 
 
 VOCABULARY = 128256 if DEVICE.type == "cuda" else 9001

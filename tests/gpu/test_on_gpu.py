@@ -1,11 +1,13 @@
 """Layers of real sizes on a real card, where every tile and both ways of merging attention come into play."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
 
+from model_runner.architecture import Mixture
 from model_runner.checkpoint import RandomCheckpoint
 from model_runner.gpu import backend, launch
 from scheduler.engine import Engine
@@ -57,6 +59,23 @@ def test_logprobs_match_the_reference():
 def test_same_bits_in_any_batch(others, step_tokens):
     engine = Engine(poisoned_runner(max_num_batched_tokens=step_tokens))
     assert harness.generate(engine, *crowd(others), *SUBMITS)[others:] == alone()
+
+
+@pytest.mark.parametrize(
+    ("mixture", "flags"),
+    [
+        (None, {"quantization": "int8", "kv_cache_dtype": "int8"}),
+        (Mixture(60, 4, 768, True, (1,)), {"quantization": "int4", "kv_cache_dtype": "int4"}),
+        (Mixture(8, 2, 768, False, (0, 1)), {}),
+    ],
+    ids=["int8", "int4 and experts", "experts"],
+)
+def test_same_bits_when_quantised_or_with_experts(mixture, flags):
+    runner = poisoned_runner(replace(MODEL, mixture=mixture), **flags)
+    expected = [harness.generate(Engine(runner), submit)[0] for submit in SUBMITS]
+    assert np.isfinite([entry.value for answer in expected for entry in answer.logprobs]).all()
+    for others in (20, 180, 1000):
+        assert harness.generate(Engine(runner), *crowd(others), *SUBMITS)[others:] == expected
 
 
 def test_same_bits_in_float16(monkeypatch):

@@ -91,10 +91,6 @@ def test_logprobs_match_transformers(saved, name, backend):
 @pytest.mark.parametrize("name", ["gemma 3", "qwen 3 moe"])
 def test_in_triton_s_interpreter(tmp_path, name):
     """It is so slow that everything is smaller."""
-    from model_runner.gpu.backend import TritonBackend
-
-    if "moe" in name and not hasattr(TritonBackend, "add_experts"):
-        pytest.skip("the triton back end has no mixtures of experts")
     model_type, options = MODELS[name]
     layers = {"sliding_window": 5, "sliding_window_pattern": 2} if name == "gemma 3" else {"num_hidden_layers": 1}
     tiny.save(tmp_path, model_type, **options | {"num_hidden_layers": 2, "intermediate_size": 44} | layers)

@@ -157,6 +157,16 @@ def test_weights_and_logprobs(made, name):
     assert_serves(*made(name), CASES[name].widened)
 
 
+@pytest.mark.skipif("triton" not in TOLERANCES, reason="needs Triton")
+@pytest.mark.parametrize("name", ["awq", "float, blocks"])
+def test_triton_keeps_them_narrow(made, name):
+    (folder, plain), lines, prompts = made(name), [], [PROMPTS[0][:12]]
+    runner = tiny.start(folder, "triton", lines.append)
+    tiny.assert_matches(runner, tiny.expected(plain, prompts), TOLERANCES["triton"], prompts)
+    lacking = name == "float, blocks" and "fp8" not in runner._backend.formats
+    assert any("Widening" in line for line in lines) == lacking
+
+
 def test_act_order_as_older_compressed_tensors_stored_it(made, copy):
     """The library no longer writes weight_g_idx, so GPTQModel's words are put under its names."""
 
