@@ -11,6 +11,7 @@ from scheduler.sequence import Sequence
 # A stream's gaps must stay under 5 times their usual length, or 250 ms if that is more. Aim lower: timings are noisy.
 GAP_FACTOR = 3.5
 GAP_SECONDS = 0.175
+LONE_SECONDS = 5.0  # for a step with no streams, since arrivals, aborts and the watchdog all wait for its end
 DOUBLING_POSITION = 4096  # a first guess at the position where attention doubles the cost of a row
 
 
@@ -32,10 +33,10 @@ class Pacer:
         if size := self._capacity.own_cache_chunk:
             return _whole_chunks(counts, size, rows, outputs)
         seconds = inf
-        if streams and self._row_seconds:
+        if self._row_seconds:
             usual = self._usual_seconds(streams)
-            least = self._seconds(oldest.planned, self._capacity.efficient_rows)
-            seconds = max(GAP_SECONDS - usual, (GAP_FACTOR - 1) * usual, least)
+            allowed = max(GAP_SECONDS - usual, (GAP_FACTOR - 1) * usual) if streams else LONE_SECONDS
+            seconds = max(allowed, self._seconds(oldest.planned, self._capacity.efficient_rows))
         turns = [(oldest, 2)] + [(reader, 1) for reader in sorted(readers, key=_rows_until_useful)]
         for reader, parts in turns:
             start = reader.planned + counts[reader]

@@ -174,6 +174,14 @@ def test_a_prompt_is_read_whole_when_nobody_streams():
     assert simulation.steps == 2
 
 
+def test_a_slow_model_reads_a_prompt_in_steps_of_a_few_seconds():
+    simulation = Simulation(FakeRunner(capacity(context=8192, step_tokens=512), lambda plan: 20 * cpu_cost(plan)))
+    long, steps = simulation.submit(text(0, 4000), 1), []
+    while not simulation.answers[long].finish:
+        steps.append(simulation.step().seconds)
+    assert 4 < max(steps[1:]) < 8  # the first step is what the cost of a row is learned from
+
+
 def test_a_short_prompt_passes_long_ones():
     simulation = Simulation.of(step_tokens=128)
     for seed in range(3):
