@@ -10,13 +10,15 @@ from benchmarks.client import Figures
 from model_runner import host
 from model_runner.architecture import Architecture
 from model_runner.cpu.jit import Array, native
+from model_runner.cpu.machine import address_of, prefetch
 from model_runner.cpu.memory import zeros
 from model_runner.cpu.products import Strips, multiply, strips_of
 from model_runner.cpu.simd import LANES, load, splat, store
 from model_runner.cpu.tile import GROUP, STREAMS, Format, host_instruction_sets, tile_addresses
 from model_runner.cpu.workers import Items, Program, shared_workers
 
-READ_BYTES = 1 << 30
+READ_BYTES = 10**9  # not a power of two, which would put all the streams in the same cache sets
+AHEAD_BYTES = 256
 REPEATS = 2000
 
 
@@ -83,9 +85,10 @@ def _best_seconds(threads: int, kernel: Callable[..., None], items: int, *argume
 def _read(item: int, thread: int, data: Array, out: Array) -> None:
     total = splat(0)
     for i in range(0, data.shape[2], LANES):
-        total = total + (
-            (load(data[0, item], i) + load(data[1, item], i)) + (load(data[2, item], i) + load(data[3, item], i))
-        )
+        for stream in range(STREAMS):
+            prefetch(address_of(data[stream, item]) + 4 * i + AHEAD_BYTES)
+        first, second = load(data[0, item], i) + load(data[1, item], i), load(data[2, item], i) + load(data[3, item], i)
+        total = total + (first + second)
     store(out[thread, 0], 0, total)
 
 

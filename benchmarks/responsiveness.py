@@ -24,8 +24,8 @@ GAP_FACTOR, GAP_SECONDS = 5, 0.25
 ENDLESS = {"prompt": "Once upon a time", "max_tokens": 4000, "ignore_eos": True, "stream": True, "seed": 0}
 
 
-async def stream(session: aiohttp.ClientSession, url: str, arrivals: list[float]) -> None:
-    async with session.post(f"{url}/v1/completions", json=ENDLESS) as response:
+async def stream(session: aiohttp.ClientSession, url: str, arrivals: list[float], **options: int) -> None:
+    async with session.post(f"{url}/v1/completions", json=ENDLESS | options) as response:
         async for _ in response.content.iter_any():
             arrivals.append(time.perf_counter())
     raise RuntimeError("a stream ended before the measurement did")
@@ -59,7 +59,8 @@ async def health(session: aiohttp.ClientSession, url: str, tasks: asyncio.TaskGr
 
 async def gaps(session: aiohttp.ClientSession, url: str, tasks: asyncio.TaskGroup, length: int) -> bool:
     arrivals: list[float] = []
-    streaming = tasks.create_task(stream(session, url, arrivals))
+    # With logprobs every token is sent. Otherwise one that has no text, such as an end token, would look like a stall.
+    streaming = tasks.create_task(stream(session, url, arrivals, logprobs=0))
     while len(arrivals) < 100:
         await asyncio.sleep(0.1)
     sent, prompt = len(arrivals), random.Random(0).choices(range(100, 20_000), k=length)
