@@ -67,7 +67,7 @@ def test_c10_each_request_gets_under_load_what_it_gets_alone(server):
         kinds[number % 4]
         | {
             "prompt": STORY + " and again" * 9 * number,
-            "seed": -number,
+            "seed": -2 * number,  # -1 would mean random
             "max_tokens": 3 + 5 * number % 11,
             "logprobs": 3,
         }
