@@ -153,14 +153,14 @@ class TritonBackend:
         return out
 
     def linear(self, x: Rows, matrix: Matrix | Panels) -> Rows:
-        return self._multiply(x, matrix, self._rows("product", x, matrix.outputs))
+        return self._multiply(x, matrix, self._rows("product", x, matrix.outputs * count_splits(matrix)))
 
     def gated_linear(self, x: Rows, matrix: Matrix | Panels) -> Rows:
         return self._multiply(x, matrix, self._rows("activated", x, matrix.outputs // 2), self._model.activation)
 
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix | Panels, gain: Tensor | None) -> Rows:
         assert residual.addend is None, "a norm must come between two additions"
-        terms = self._rows("addend", x, matrix.outputs * (count_splits(matrix) if isinstance(matrix, Panels) else 1))
+        terms = self._rows("addend", x, matrix.outputs * count_splits(matrix))
         return replace(residual, addend=self._multiply(x, matrix, terms).values, addend_gain=gain)
 
     def add_experts(self, residual: Rows, x: Rows, experts: Experts) -> Rows:
@@ -193,6 +193,7 @@ class TritonBackend:
             self._rotations[layer.rotary] if layer.rotary else None,
             *(gains or (None, None)),
             model.norm_epsilon,
+            TERMS=qkv.values.shape[1] // ((model.heads + 2 * model.kv_heads) * model.head_size),
             KV_HEADS=model.kv_heads,
             HEAD=model.head_size,
             PAIRS=len(layer.rotary.frequencies) if layer.rotary else 0,

@@ -14,11 +14,11 @@ from triton.language import constexpr, tensor
 from model_runner.architecture import Activation
 from model_runner.gpu.card import Card
 from model_runner.gpu.launch import Launch, await_inputs, power_of_2, release_next
-from model_runner.gpu.matmul import activate, place_tile
+from model_runner.gpu.matmul import Matrix, activate, place_tile
 from model_runner.gpu.panels import PADDING, Panels, read_tile
 from model_runner.gpu.tiles import Tile, choose_panel_tile
 
-SPLIT_OUTPUTS = 16384  # a product with fewer outputs has too few tiles to keep a large card's memory busy
+SPLIT_OUTPUTS = 24576  # a product with fewer outputs has too few tiles to keep a large card's memory busy
 MOST_SPLITS = 4
 
 
@@ -30,8 +30,10 @@ class Routes:
     shares: Tensor | None  # by row of the result: what to multiply it by
 
 
-def count_splits(matrix: Panels) -> int:
-    """Into how many terms a product is cut along its inputs, if a norm will add them. The batch has no say."""
+def count_splits(matrix: Matrix | Panels) -> int:
+    """Into how many terms a product is cut along its inputs, if the next kernel will add them. The batch has no say."""
+    if isinstance(matrix, Matrix):
+        return 1
     return max(1, min(MOST_SPLITS, SPLIT_OUTPUTS // matrix.outputs, triton.cdiv(matrix.inputs, PADDING.value)))
 
 

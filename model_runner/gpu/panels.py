@@ -45,7 +45,7 @@ def pack_panels(weights: Weights, dtype: torch.dtype) -> Panels:
 
     if weights.scales is None:
         return Panels(cut(weights.values.to(dtype)).contiguous(), None, bias, inputs, 16, padded)
-    codes = cut(weights.values.view(torch.uint8)).unflatten(2, (8, 4, 2)).transpose(2, 3).contiguous().flatten(2)
+    codes = cut(weights.values.view(torch.uint8)).reshape(-1, outputs, 8, 4, 2).transpose(2, 3).contiguous().flatten(2)
     if weights.zeros is None:
         values, words = codes.view(weights.values.dtype), weights.scales.float().view(torch.int32)
     else:

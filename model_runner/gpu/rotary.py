@@ -6,7 +6,7 @@ from triton.language import constexpr, tensor
 
 from model_runner.gpu.launch import await_inputs, power_of_2, release_next
 from model_runner.gpu.pool import KEYS, PAGE, VALUES, write_token
-from model_runner.gpu.rowwise import cells, inverse_rms
+from model_runner.gpu.rowwise import add_terms, cells, inverse_rms
 
 
 @triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["pages"])
@@ -23,6 +23,7 @@ def rotate_and_store(
     query_gain: tensor,
     key_gain: tensor,
     epsilon: tensor,
+    TERMS: constexpr,
     KV_HEADS: constexpr,
     HEAD: constexpr,
     PAIRS: constexpr,
@@ -43,10 +44,13 @@ def rotate_and_store(
     await_inputs(OVERLAP)
     release_next(OVERLAP)
 
-    source = qkv + rows * (SIZE + 2 * KV_HEADS * HEAD)
-    query = _read_heads(source, used, query_gain, epsilon, cos, sin, SIZE // HEAD, HEAD, PAIRS, BITS)
-    key = _read_heads(source + SIZE, used, key_gain, epsilon, cos, sin, KV_HEADS, HEAD, PAIRS, BITS)
-    value = _read_heads(source + SIZE + KV_HEADS * HEAD, used, None, epsilon, cos, sin, KV_HEADS, HEAD, 0, BITS)
+    WIDTH: constexpr = SIZE + 2 * KV_HEADS * HEAD
+    source = qkv + rows * (TERMS * WIDTH)
+    query = _read_heads(source, used, query_gain, epsilon, cos, sin, SIZE // HEAD, HEAD, PAIRS, BITS, TERMS, WIDTH)
+    key = _read_heads(source + SIZE, used, key_gain, epsilon, cos, sin, KV_HEADS, HEAD, PAIRS, BITS, TERMS, WIDTH)
+    value = _read_heads(
+        source + SIZE + KV_HEADS * HEAD, used, None, epsilon, cos, sin, KV_HEADS, HEAD, 0, BITS, TERMS, WIDTH
+    )
     places, inside = _head_cells(used, SIZE // HEAD, HEAD)
     tl.store(queries + rows * SIZE + places, query, inside)
     write_token(layer, page, position, key, used, KEYS, KV_HEADS, HEAD, BITS)
@@ -84,16 +88,18 @@ def _read_heads(
     HEAD: constexpr,
     PAIRS: constexpr,
     BITS: constexpr,
+    TERMS: constexpr,
+    WIDTH: constexpr,
 ) -> tensor:
     places, inside = _head_cells(used, HEADS, HEAD)
     columns = tl.arange(0, power_of_2(HEAD))[None, None, :]
-    heads = tl.load(source + places, inside, 0.0).to(tl.float32)
+    heads = add_terms(source + places, inside, TERMS, WIDTH)
     if gain is not None:
         scale = inverse_rms(heads, epsilon, HEAD)
         heads = heads * scale * tl.load(gain + columns, columns < HEAD, 0.0)
     if PAIRS > 0:
         apart, turns = tl.where(columns < PAIRS, PAIRS, -PAIRS), columns < 2 * PAIRS
-        partners = tl.load(source + (places + apart), inside & turns, 0.0).to(tl.float32)
+        partners = add_terms(source + (places + apart), inside & turns, TERMS, WIDTH)
         if gain is not None:
             partners = partners * scale * tl.load(gain + (columns + apart), turns, 0.0)
         heads = heads * cos + partners * sin

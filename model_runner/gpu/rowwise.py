@@ -78,10 +78,7 @@ def add_and_norm(
     release_next(OVERLAP)
     x = tl.load(residual + places, inside, 0.0)
     if addend is not None:
-        terms = addend + rows * (TERMS * SIZE) + columns
-        more = tl.load(terms, inside, 0.0).to(tl.float32)
-        for term in tl.static_range(1, TERMS):
-            more += tl.load(terms + term * SIZE, inside, 0.0).to(tl.float32)
+        more = add_terms(addend + rows * (TERMS * SIZE) + columns, inside, TERMS, SIZE)
         if addend_gain is not None:
             more *= inverse_rms(more, epsilon, SIZE) * tl.load(addend_gain + columns, columns < SIZE, 0.0)
         x += more
@@ -94,6 +91,14 @@ def cells(count: tensor, ROWS: constexpr, SIZE: constexpr) -> tensor:
     """This program's rows, columns enough for SIZE, and which of the rows the step uses."""
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     return rows, tl.arange(0, power_of_2(SIZE))[None, :], rows < tl.load(count)
+
+
+@triton.jit
+def add_terms(first: tensor, mask: tensor, TERMS: constexpr, STRIDE: constexpr) -> tensor:
+    total = tl.load(first, mask, 0.0).to(tl.float32)
+    for term in tl.static_range(1, TERMS):
+        total += tl.load(first + term * STRIDE, mask, 0.0).to(tl.float32)
+    return total
 
 
 @triton.jit

@@ -34,7 +34,7 @@ TILES = (
 
 # For `panel_matmul`, from the fewest rows up. With 64 columns for every 4 warps, all use one instruction.
 PANEL_TILES = (
-    Tile(16, 64, 128, 4, 5),
+    Tile(16, 64, 128, 4, 4),
     Tile(32, 64, 128, 4, 4),
     Tile(64, 64, 64, 4, 4),
     Tile(128, 128, 64, 8, 3),
