@@ -64,7 +64,10 @@ def sample_replies(client, choices, max_tokens, names=tuple(SCHEMAS)):
             model="",
             messages=[{"role": "user", "content": "Make up a short example in JSON."}],
             response_format=shaped(SCHEMAS[name]),
-            n=choices, max_tokens=max_tokens, temperature=1, seed=list(SCHEMAS).index(name),
+            n=choices,
+            max_tokens=max_tokens,
+            temperature=1,
+            seed=list(SCHEMAS).index(name),
         )
         return [(choice.message.content, choice.finish_reason) for choice in reply.choices]
 
