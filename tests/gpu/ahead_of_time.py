@@ -49,8 +49,8 @@ MODELS = {
     "fp8": (LLAMA, 16, {"quantization": "fp8"}),
     "wide heads, int8": (WIDE_HEADS, 16, {"kv_cache_dtype": "int8"}),
     "wide heads, int4": (WIDE_HEADS, 16, {"kv_cache_dtype": "int4"}),
-    "experts": (MIXTURE, 4096, {}),
-    "experts, int4": (MIXTURE, 16, {"quantization": "int4"}),
+    "experts": (MIXTURE, 16, {}),
+    "experts, int4": (MIXTURE, 4096, {"quantization": "int4"}),
 }
 
 
@@ -103,6 +103,8 @@ def essence(launch):
     constants = launch._constants
     if "BITS" in constants and "SPLITS" in constants:
         return constants["ROWS"], constants["BITS"], launch._arguments[1].dtype, constants["EXPERTS"]
+    if "PERSISTENT" in constants:
+        return *(constants[name] for name in ("ROWS", "COLUMNS", "DEPTH", "ENGINE_WRITES", "num_stages")), "dense"
     return launch.variant
 
 
