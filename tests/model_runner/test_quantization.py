@@ -36,7 +36,7 @@ def test_large_inputs_get_the_closest_weights():
 @pytest.mark.parametrize("flags", SETTINGS, ids=str)
 def test_kernels_match_the_reference(backend, tolerance, flags):
     device = harness.settings(backend).device  # random weights differ from device to device
-    prompts = [PROMPTS[0][:70]] if (backend, device) == ("triton", "cpu") else PROMPTS  # it is slow
+    prompts = [PROMPTS[0][:110], PROMPTS[1]] if (backend, device) == ("triton", "cpu") else PROMPTS  # it is slow
     ours, plain = (harness.score(harness.random_runner(MODEL, backend, **f), *prompts) for f in (flags, {}))
     cost = np.abs(ours - plain).mean()
     assert 0 < cost < (0.25 if "int4" in flags.values() else 0.02 if device == "cpu" else 0.04)  # bfloat16 rounds too
