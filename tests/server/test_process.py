@@ -28,7 +28,8 @@ ENDLESS = {"prompt": [5], "max_tokens": 999_000}
 
 
 def engine_of(server):
-    [engine] = psutil.Process(server.process.pid).children()
+    children = psutil.Process(server.process.pid).children()  # a server that has seen a grammar has checkers too
+    [engine] = [child for child in children if any(".engine" in word for word in child.cmdline())]
     return engine
 
 
