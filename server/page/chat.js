@@ -63,6 +63,7 @@ async function answerLastQuestion() {
     reply.end();
   } catch (error) {
     reply.end(explained(error));
+    offerKeyField(error);
   }
   draw();
   if (running === request) setRunning(null);
@@ -78,18 +79,26 @@ function explained(error) {
   if (error instanceof TypeError) return new Error("The server cannot be reached.");
   if (error.status !== 401) return error;
   showSettings(true);
-  $("#key").focus();
   return new Error(key() ? "The API key is wrong." : "This server needs an API key. Enter it in the settings.");
 }
 
+// A refusal may come at any moment, and the rest of a half-typed message must not land in the key's field.
+function offerKeyField(error) {
+  if (error?.status === 401 && !$("#prompt").value) $("#key").focus();
+}
+
+// Returns the error, if there is one.
 async function showModel() {
-  try {
-    $("#model").textContent = await modelName(key());
-    $("#notice").textContent = "";
-  } catch (error) {
-    $("#notice").textContent = explained(error).message;
-    if (error.status === 503) setTimeout(showModel, LOADING_POLL_MS);
+  const tried = key();
+  const outcome = await modelName(tried).catch((error) => error);
+  if (tried !== key()) return; // another check follows, and may have been answered already
+  if (outcome instanceof Error) {
+    $("#notice").textContent = explained(outcome).message;
+    if (outcome.status === 503) setTimeout(showModel, LOADING_POLL_MS);
+    return outcome;
   }
+  $("#model").textContent = outcome;
+  $("#notice").textContent = "";
 }
 
 function showSettings(shown) {
@@ -138,4 +147,4 @@ for (const [name, value] of JSON.parse(localStorage.getItem("tokenmill-settings"
   if (settings.elements[name]) settings.elements[name].value = value;
 }
 $("#key").value = sessionStorage.getItem("tokenmill-key") ?? "";
-showModel();
+showModel().then(offerKeyField);

@@ -77,6 +77,36 @@ def test_the_key_is_asked_for_and_kept_only_for_the_tab(page, keyed_parrot):
     assert "sesame" not in page.evaluate("JSON.stringify(localStorage)")
 
 
+def test_a_late_refusal_neither_takes_the_cursor_nor_outlives_its_key(page, keyed_parrot):
+    held = []
+    page.route("**/v1/models", lambda route: held.append(route))
+
+    def answer(number):
+        while len(held) <= number:
+            page.wait_for_timeout(10)
+        with page.expect_request_finished(lambda request: request == held[number].request):
+            held[number].continue_()
+
+    page.goto(keyed_parrot.url)
+    message, key = page.get_by_label("Message"), page.get_by_label("API key")
+    message.fill("Half a")
+    answer(0)
+    expect(page.locator("#notice")).to_contain_text("needs an API key")
+    expect(message).to_be_focused()
+    for text in ("wrong", "also wrong", "open-sesame"):
+        key.fill(text)
+        message.fill("")
+        if text == "wrong":
+            answer(1)
+            expect(page.locator("#notice")).to_have_text("The API key is wrong.")
+            expect(message).to_be_focused()
+    answer(3)
+    answer(2)
+    send(page, "Hi")
+    expect(finished_reply(page).locator(".answer")).not_to_be_empty()
+    expect(page.locator("#notice")).to_be_hidden()
+
+
 def test_stop_ends_the_generation_and_keeps_the_text(page, server):
     page.goto(server.url)
     endless = {"ignore_eos": True}
