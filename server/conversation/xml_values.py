@@ -7,6 +7,8 @@ from typing import Any
 
 from msgspec import json
 
+from server.grammar.unions import follow
+
 TYPE_NAMES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 STRING_RULES = {"pattern", "format", "minLength", "maxLength", "allOf", "oneOf", "not", "if"}
 WORD = re.compile(r"\w[^<\n]*")
@@ -18,7 +20,8 @@ class Parameter:
         self.types: set[str] = set()  # empty if the schema does not say
         self.choices: list[Any] = []  # from `enum` and `const`
         self._any_string = self._has_rules = False
-        pending, seen = [_lookup(root, ["properties", name])], set()
+        properties = root.get("properties")
+        pending, seen = [properties.get(name) if isinstance(properties, dict) else None], set()
         while pending:
             schema = pending.pop()
             if isinstance(schema, dict) and id(schema) not in seen:
@@ -26,7 +29,7 @@ class Parameter:
                 self._add(schema)
                 pending += [branch for key in ("anyOf", "oneOf", "allOf") for branch in _as_list(schema.get(key))]
                 if isinstance(pointer := schema.get("$ref"), str):
-                    pending.append(_lookup(root, pointer.split("/")[1:]))
+                    pending.append(follow(root, pointer))
 
     def _add(self, schema: dict[str, Any]) -> None:
         choices = [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
@@ -74,9 +77,3 @@ def _type_of(value: Any) -> str:
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _lookup(node: Any, path: list[str]) -> Any:
-    for step in path:
-        node = node.get(step) if isinstance(node, dict) else None
-    return node
