@@ -59,6 +59,10 @@ class Choice:
         self._logprobs = None if self.prompt.sampling.logprobs is None else LogprobQueue()
         self._decode = Utf8Decoder("replace").decode
 
+    @property
+    def reasoning_tokens(self) -> int:
+        return self.parser.reasoning_tokens if self.parser else 0
+
     def advance(self, output: Output, events: list[Event]) -> bool:
         """Appends the output's events, and says whether the choice has ended."""
         if self._echo_due:

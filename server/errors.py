@@ -16,8 +16,9 @@ def hung_up() -> ApiError:
     return ApiError("The client closed the connection.", status=HUNG_UP)
 
 
-def unsupported(param: str, what: str | None = None) -> ApiError:
-    return ApiError(f"{what or f'`{param}`'} is not supported here.", param, "unsupported_parameter")
+def unsupported(param: str, what: str | None = None, instead: str | None = None) -> ApiError:
+    advice = f" Use `{instead}`." if instead else ""
+    return ApiError(f"{what or f'`{param}`'} is not supported here.{advice}", param, "unsupported_parameter")
 
 
 def context_exceeded(context: int, param: str, request_size: str) -> ApiError:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from scheduler.messages import Abort, Output, Report, Submit
+from scheduler.messages import Abort, Failed, Output, Report, Submit
 from server import limits
 from server.choice import Choice
 from server.errors import ApiError
@@ -34,7 +34,7 @@ class Generation:
         self.unfinished = len(request.prompts) * request.choices
         self.choices = [Choice(index, request, stops, vocabulary) for index in range(self.unfinished)]
         self.sequence_ids: list[int] = []
-        self.cached_tokens = 0
+        self.cached_tokens = [0] * len(request.prompts)
         self.started_at: float | None = None
         self.first_token_at: float | None = None
         self.events: list[Event] = []
@@ -46,9 +46,14 @@ class Generation:
     @property
     def usage(self) -> Usage:
         prompt_tokens = sum(len(prompt.tokens) for prompt in self.request.prompts)
-        reasoning_tokens = sum(choice.parser.reasoning_tokens for choice in self.choices if choice.parser)
+        reasoning_tokens = sum(choice.reasoning_tokens for choice in self.choices)
         completion_tokens = sum(choice.token_count for choice in self.choices)
-        return Usage(prompt_tokens, self.cached_tokens, completion_tokens, reasoning_tokens)
+        return Usage(prompt_tokens, sum(self.cached_tokens), completion_tokens, reasoning_tokens)
+
+    def usage_of(self, index: int) -> Usage:
+        """Of one choice, so far."""
+        choice, cached_tokens = self.choices[index], self.cached_tokens[index // self.request.choices]
+        return Usage(len(choice.prompt.tokens), cached_tokens, choice.token_count, choice.reasoning_tokens)
 
 
 @dataclass(slots=True)
@@ -118,14 +123,14 @@ class Dispatcher:
                 started_at = max(now - report.seconds, sequence.heard_at)
                 sequence.generation.started_at = sequence.generation.started_at or started_at
                 metrics.queue_time.observe(started_at - sequence.heard_at)
-                if sequence.choice.index % sequence.generation.request.choices == 0:
-                    sequence.generation.cached_tokens += started.cached_tokens
+                prompt_number, choice_number = divmod(sequence.choice.index, sequence.generation.request.choices)
+                if choice_number == 0:
+                    sequence.generation.cached_tokens[prompt_number] = started.cached_tokens
                     metrics.prompt_tokens += len(sequence.choice.prompt.tokens)
                     metrics.cached_tokens += started.cached_tokens
         for failed in report.failed:
-            if (sequence := sequences.get(failed.id)) and (grammar := sequence.generation.request.grammar):
-                message = f"`{grammar.param}` could not be followed to the end: {failed.reason}"
-                self.stop(sequence.generation, ApiError(message, grammar.param, "grammar_failed"))
+            if sequence := sequences.get(failed.id):
+                self.stop(sequence.generation, _explain(failed, sequence))
         if report.outputs and not self._with_events:
             # Later, so that when the server is behind, the steps that have arrived together share a write.
             asyncio.get_running_loop().call_soon(self._announce_events)
@@ -203,3 +208,11 @@ class Dispatcher:
         """A fault in one request must not cost the others their step."""
         logger.exception("Could not turn tokens into text")
         self.stop(generation, ApiError("The server could not write this reply.", status=500))
+
+
+def _explain(failed: Failed, sequence: Sequence) -> ApiError:
+    grammar, parser = sequence.generation.request.grammar, sequence.choice.parser
+    if failed.cause == "model" or not grammar:
+        return ApiError(f"The model failed on this request: {failed.reason}", code="model_failed", status=500)
+    param = grammar.answer.param if grammar.answer and not (parser and parser.calls) else grammar.param
+    return ApiError(f"`{param}` could not be followed to the end: {failed.reason}", param, "grammar_failed")

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from msgspec import json
@@ -26,7 +27,7 @@ class Writer(Protocol):
     streamed: bool
 
     def opening(self, usage: Usage) -> bytes: ...
-    def event(self, event: Event) -> bytes: ...
+    def events(self, events: list[Event], usage_of: Callable[[int], Usage]) -> bytes: ...
     def closing(self, usage: Usage) -> bytes: ...
     def failure(self, error: ApiError) -> bytes: ...
     def whole(self, events: list[Event], usage: Usage) -> Any: ...
@@ -97,9 +98,9 @@ class Reply(Response):
         generation, writer = self._generation, self._writer
         events, generation.events, generation.unsent = generation.events, [], 0
         if self._opened or not events:
-            return b"".join(map(writer.event, events))
+            return writer.events(events, generation.usage_of)
         self._opened = True  # only now, so that a client which times its first chunk times the model
-        return writer.opening(generation.usage) + b"".join(map(writer.event, events))
+        return writer.opening(generation.usage) + writer.events(events, generation.usage_of)
 
     async def _collect(self) -> Response:
         generation = self._generation

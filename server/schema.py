@@ -15,7 +15,7 @@ BODIES: dict[str, type[Fields]] = {
     "/v1/completions": completions.CompletionFields,
     "/v1/responses": responses.ResponseFields,
     "/v1/messages": messages.MessageFields,
-    "/v1/messages/count_tokens": messages.CountFields,
+    "/v1/messages/count_tokens": messages.MessageFields,
     "/tokenize": tokens.TokenizeFields,
     "/detokenize": tokens.DetokenizeFields,
 }

@@ -8,7 +8,7 @@ from typing import Any
 from server.conversation.markup import AFTER_NAME, Markup, ThinkingTags
 from server.conversation.turns import Function
 from server.conversation.xml_values import Parameter
-from server.grammar import Grammar, rules
+from server.grammar import Answer, Grammar, rules
 
 GAP = r"/[ \n]{0,4}/"
 MOST_COPIED_CHARACTERS = 100_000  # an XML parameter that has a reference needs its own copy of the schema
@@ -18,23 +18,23 @@ FLAT_OBJECT |= {"$schema", "$defs", "definitions"}
 
 
 def reply_grammar(
-    markup: Markup, call_required: bool, answer: tuple[str, str] | None, added_tokens: Mapping[str, int]
+    markup: Markup, call_required: bool, answer: Answer | None, added_tokens: Mapping[str, int]
 ) -> Grammar | None:
-    """`answer` is the rule for a reply that calls nothing, with the field that asks for it."""
     strict = any(function.strict for function in markup.functions.values())
     if not (call_required or strict or answer):
         return None
     writer = GrammarWriter(markup, added_tokens)
+    param, answer_alone = "tools", None
     if call_required:
-        body, param = writer.calls(), "tools"
+        body = writer.calls()
     elif answer and markup.functions:
-        body, param = writer.calls_or(answer[0]), "tools"
+        body, answer_alone = writer.calls_or(answer.rule), answer.grammar
     elif answer:
-        body, param = writer.rule(answer[0]), answer[1]
+        body, param = writer.rule(answer.rule), answer.param
     else:
-        body, param = writer.text_or_calls(), "tools"
+        body = writer.text_or_calls()
     thought = writer.thought(markup.thinking) if markup.thinking else ""
-    return Grammar("\n".join([f"start: {thought}{body}", *writer.lines]), param)
+    return Grammar("\n".join([f"start: {thought}{body}", *writer.lines]), param, answer_alone)
 
 
 class GrammarWriter:

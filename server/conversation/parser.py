@@ -20,11 +20,11 @@ class ReplyParser:
     def __init__(self, index: int, markup: Markup) -> None:
         self.thinking = markup.starts_thinking
         self.reasoning_tokens = 0
+        self.calls = 0  # that have begun
         self.called = False  # the latest call is whole
         self._index = index
         self._markup = markup
         self._before_answer = False
-        self._calls = 0
         self._has_text = False
         self._space: list[str] = []  # held, since a tag may follow it
         self._events: list[Event] = []
@@ -63,7 +63,7 @@ class ReplyParser:
             if scanner.ended:
                 break
             yield
-        if self._space and not self._calls:
+        if self._space and not self.calls:
             self._events.append(Text(self._index, "".join(self._space)))
 
     def _thought(self, tags: ThinkingTags) -> Waits[None]:
@@ -112,18 +112,18 @@ class ReplyParser:
     def _start_call(self, name: str) -> None:
         self._scanner.tape = None
         self._space = ["\n"] if self._has_text else []  # parts the text before calls from any after them
-        self._calls += 1
+        self.calls += 1
         if self._wanted:
             self.called = False
-            self._events.append(Call(self._index, self._calls - 1, "call_" + secrets.token_hex(12), name))
+            self._events.append(Call(self._index, self.calls - 1, "call_" + secrets.token_hex(12), name))
 
     @property
     def _wanted(self) -> bool:
-        return self._markup.parallel or self._calls == 1
+        return self._markup.parallel or self.calls == 1
 
     def _argue(self, text: str) -> None:
         if text and self._wanted:
-            self._events.append(Arguments(self._index, self._calls - 1, text))
+            self._events.append(Arguments(self._index, self.calls - 1, text))
 
     def _arguments(self) -> Waits[None]:
         yield from self._scanner.space()

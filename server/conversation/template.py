@@ -1,31 +1,28 @@
 """Fits a conversation to a chat template. What the template can do is found by trying it, so there is no flag."""
 
-import json
-from collections.abc import Callable
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
 from msgspec.structs import replace
 
-from server.conversation.markup import CALL_FORMATS, HERMES, THINKING_TAGS, CallFormat, Markup
+from server.conversation.markup import CALL_FORMATS, HERMES, THINKING_TAGS, CallFormat, Markup, ThinkingTags
 from server.conversation.parser import ReplyParser
+from server.conversation.renderer import Renderer
+from server.conversation.rewrites import (
+    as_json,
+    as_tool,
+    functions_as_text,
+    one_call_a_turn,
+    results_in_order,
+    thinking_apart,
+)
 from server.conversation.turns import EFFORTS, Conversation, Function, PastCall, Turn, arguments_object, join_turns
-from server.errors import ApiError
+from server.errors import ApiError, unsupported
 from server.events import Arguments, Call, Event
 
-Render = Callable[..., str]  # takes the messages and the template's variables, and raises ApiError
-
-INSTRUCTIONS = """You can call these functions:
-<tools>
-{functions}
-</tools>
-
-To call one, write its name and arguments as JSON between these tags:
-<tool_call>
-{{"name": "function_name", "arguments": {{"parameter": "value"}}}}
-</tool_call>
-Its result comes back between <tool_response> tags. If you need no function, answer in plain words."""
+# Templates' own switches for the thinking of earlier exchanges.
+KEEP_THINKING = {"preserve_thinking": True, "keep_past_thinking": True}
+KEEP_THINKING |= {"clear_thinking": False, "drop_thinking": False, "truncate_history_thinking": False}
 
 QUESTION = Turn("user", "Probe-question")
 PROBE = Function("probe", "Probe-description", {"type": "object", "properties": {"word": {"type": "string"}}})
@@ -33,8 +30,8 @@ PROBE_CALL = PastCall("1", "probe", {"word": "it's", "more": {"on": True}})
 
 
 class ChatTemplate:
-    def __init__(self, source: str, render: Render) -> None:
-        self._render = render
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer, source = renderer, renderer.source
         self._wants_string = False  # for a past call's arguments
         self.thinking = next((tags for tags in THINKING_TAGS if tags.open in source or tags.close in source), None)
         self._knows_developer = "'developer'" in source or '"developer"' in source
@@ -52,13 +49,13 @@ class ChatTemplate:
 
     def _try(self, turns: list[Turn], **variables: Any) -> str:
         try:
-            return self._render(self._messages(turns), **variables)
+            return self._renderer.render(self._messages(turns), **variables)
         except ApiError:
             return ""
 
     def _format_of_probe(self) -> CallFormat | None:
         """The format in which a call that the template writes reads back as the same call."""
-        tools = [_tool(PROBE)]
+        tools = [as_tool(PROBE)]
         if PROBE.description not in self._try([QUESTION], tools=tools):
             return None
         written = self._try([QUESTION, Turn("assistant", calls=[PROBE_CALL])], tools=tools)
@@ -80,41 +77,76 @@ class ChatTemplate:
     def _efforts(self) -> list[str]:
         return [effort for effort in EFFORTS if self._try([QUESTION], reasoning_effort=effort)] or list(EFFORTS)
 
-    def render(self, conversation: Conversation) -> str:
-        turns, functions = _results_in_order(conversation.turns), conversation.tools.described
+    @cached_property
+    def _can_keep_thinking(self) -> bool:
+        answer = Turn("assistant", "Probe-answer", "Probe-thought")
+        return answer.reasoning in self._try([QUESTION, answer, QUESTION], enable_thinking=True, **KEEP_THINKING)
+
+    def render(self, conversation: Conversation) -> tuple[str, Markup]:
+        """The prompt, and the markup to expect in the reply."""
+        tags, (*earlier, last), tools = self.thinking, conversation.turns, conversation.tools
+        begun = last.text.lstrip() if conversation.continue_final else ""
+        if tags and begun.startswith(tags.open) and last.role == "assistant" and earlier and not last.calls:
+            header = self._text(replace(conversation, turns=earlier, add_generation_prompt=True, continue_final=False))
+            text = self._with_thinking_begun(header, begun, tags)
+            starts_thinking = tags.close not in begun
+            may_think = starts_thinking
+        else:
+            text = self._text(conversation)
+            end = text[-100:].rstrip()
+            starts_thinking = bool(tags and not begun and end.endswith(tags.open))
+            may_think = bool(tags and not begun and not end.endswith(tags.close))
+        format = self.own_format or HERMES
+        return text, Markup(tags if may_think else None, starts_thinking, format, tools.callable, tools.parallel)
+
+    def _with_thinking_begun(self, header: str, begun: str, tags: ThinkingTags) -> str:
+        """The caller's tags take the place of any that the template wrote. They alone are control tokens."""
+        for tag in (tags.close, tags.open):
+            if header.rstrip().endswith(tag):
+                header = header.rstrip().removesuffix(tag)
+        parts = begun.removeprefix(tags.open).split(tags.close, 1)
+        return header + tags.open + tags.close.join(self._renderer.as_text(parts))
+
+    def _text(self, conversation: Conversation) -> str:
+        turns, functions = results_in_order(conversation.turns), conversation.tools.described
+        if self.thinking:
+            whole = len(turns) - conversation.continue_final
+            turns[:whole] = [thinking_apart(turn, self.thinking) for turn in turns[:whole]]
+        if conversation.past_thinking is not None:
+            self._choose_past_thinking(turns, conversation.past_thinking)
         if not self._knows_developer:
             turns = [replace(turn, role="system") if turn.role == "developer" else turn for turn in turns]
         if not self._knows_repeats:
             turns = join_turns(turns)
         if not self.own_format:
-            turns = _functions_as_text(turns, functions)
+            turns = functions_as_text(turns, functions)
         elif not self._knows_parallel:
-            turns = _one_call_a_turn(turns)
-        variables = dict(conversation.variables)
+            turns = one_call_a_turn(turns)
+        return self._renderer.render(
+            self._messages(self._place_system_text(turns)),
+            tools=list(map(as_tool, functions)) if functions and self.own_format else None,
+            add_generation_prompt=conversation.add_generation_prompt and not conversation.continue_final,
+            continue_final_message=conversation.continue_final,
+            **self._variables(conversation),
+        )
+
+    def _choose_past_thinking(self, turns: list[Turn], keep: bool) -> None:
+        past = max((place for place, turn in enumerate(turns) if turn.role == "user"), default=0)
+        if not keep:
+            turns[:past] = [replace(turn, reasoning="") for turn in turns[:past]]
+        elif any(turn.reasoning for turn in turns[:past]) and not self._can_keep_thinking:
+            what = "This model's chat template drops earlier thinking, so a `reasoning.context` of `all_turns`"
+            raise unsupported("reasoning.context", what, instead="auto")
+
+    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        if taken := conversation.variables.keys() & self._renderer.reserved:
+            raise ApiError(f"`chat_template_kwargs` cannot set `{min(taken)}`.", "chat_template_kwargs")
+        variables: dict[str, Any] = dict(KEEP_THINKING) if conversation.past_thinking else {}
         if conversation.effort:
             asked = EFFORTS.index(conversation.effort)
             nearest = min(reversed(self._efforts), key=lambda effort: abs(EFFORTS.index(effort) - asked))
-            variables = {"enable_thinking": conversation.effort != "none", "reasoning_effort": nearest} | variables
-        return self._render(
-            self._messages(self._place_system_text(turns)),
-            tools=list(map(_tool, functions)) if functions and self.own_format else None,
-            add_generation_prompt=conversation.add_generation_prompt and not conversation.continue_final,
-            continue_final_message=conversation.continue_final,
-            **variables,
-        )
-
-    def markup(self, conversation: Conversation, prompt: str) -> Markup:
-        tags, starts_thinking = self.thinking, False
-        if tags and conversation.continue_final:
-            begun = conversation.turns[-1].text.lstrip()
-            starts_thinking = begun.startswith(tags.open) and tags.close not in begun
-            tags = tags if starts_thinking else None
-        elif tags:
-            end = prompt[-100:].rstrip()
-            starts_thinking = end.endswith(tags.open)
-            tags = None if end.endswith(tags.close) else tags
-        tools = conversation.tools
-        return Markup(tags, starts_thinking, self.own_format or HERMES, tools.callable, tools.parallel)
+            variables |= {"enable_thinking": conversation.effort != "none", "reasoning_effort": nearest}
+        return variables | conversation.variables
 
     def _place_system_text(self, turns: list[Turn]) -> list[Turn]:
         """Where the template would refuse or drop a system message, the user says it."""
@@ -138,7 +170,7 @@ class ChatTemplate:
                 count += 1
                 id = f"call{count:05}"  # Mistral wants nine letters or digits, and a random id would change the reply
                 known[call.id] = id, call.name
-                arguments = _json(call.arguments) if self._wants_string else call.arguments
+                arguments = as_json(call.arguments) if self._wants_string else call.arguments
                 function = {"name": call.name, "arguments": arguments}
                 message.setdefault("tool_calls", []).append({"id": id, "type": "function", "function": function})
             if turn.role == "tool":
@@ -147,57 +179,3 @@ class ChatTemplate:
                 message["name"] = name
             messages.append(message)
         return messages
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _tool(function: Function) -> dict[str, Any]:
-    fields = {"name": function.name, "description": function.description, "parameters": function.parameters}
-    return {"type": "function", "function": fields}
-
-
-def _results_in_order(turns: list[Turn]) -> list[Turn]:
-    """Most templates show no ids, so only its place tells the model which call a result answers."""
-    ordered: list[Turn] = []
-    for are_results, group in groupby(turns, lambda turn: turn.role == "tool"):
-        run = list(group)
-        if are_results and ordered:
-            places = {call.id: place for place, call in enumerate(ordered[-1].calls)}
-            run.sort(key=lambda turn: places.get(turn.call_id, len(places)))
-        ordered += run
-    return ordered
-
-
-def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:
-    split: list[Turn] = []
-    waiting: list[PastCall] = []  # last first
-    for turn in turns:
-        if turn.role != "tool":
-            split += [Turn("assistant", calls=[call]) for call in reversed(waiting)]
-            waiting = turn.calls[:0:-1]
-            turn = replace(turn, calls=turn.calls[:1])
-        elif waiting and split[-1].role == "tool":
-            split.append(Turn("assistant", calls=[waiting.pop()]))
-        split.append(turn)
-    return split + [Turn("assistant", calls=[call]) for call in reversed(waiting)]
-
-
-def _functions_as_text(turns: list[Turn], functions: list[Function]) -> list[Turn]:
-    """For a template that knows no functions, writes them into the messages in the Hermes format."""
-    if not functions and not any(turn.calls or turn.role == "tool" for turn in turns):
-        return turns
-    written = []
-    for turn in turns:
-        if turn.role == "tool":
-            turn = Turn("user", f"<tool_response>\n{turn.text}\n</tool_response>")
-        elif turn.calls:
-            calls = [_json({"name": call.name, "arguments": call.arguments}) for call in turn.calls]
-            parts = [turn.text, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-            turn = replace(turn, text="\n".join(filter(None, parts)), calls=[])
-        written.append(turn)
-    if functions:
-        listing = "\n".join(_json(_tool(function)["function"]) for function in functions)
-        written.insert(written[0].role == "system", Turn("system", INSTRUCTIONS.format(functions=listing)))
-    return join_turns(written)

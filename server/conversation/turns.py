@@ -46,6 +46,7 @@ class Conversation(Struct, frozen=True):
     variables: dict[str, Any] = {}  # for the template
     add_generation_prompt: bool = True
     continue_final: bool = False
+    past_thinking: bool | None = None  # whether to show that of earlier exchanges; with None the template decides
     thinking_budget: int | None = None  # in tokens
 
     @property

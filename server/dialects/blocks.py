@@ -2,6 +2,7 @@
 
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +49,9 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def failure(self, error: ApiError) -> bytes: ...
+
+    def events(self, events: list[Event], usage_of: Callable[[int], Usage]) -> bytes:
+        return b"".join(map(self.event, events))
 
     def event(self, event: Event) -> bytes:
         if type(event) is self._kind:

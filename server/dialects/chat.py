@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from scheduler.messages import MAX_TOP_LOGPROBS
 from server.body import Fields, parse
@@ -35,10 +35,12 @@ class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     name: str | None = None
+    refusal: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
     tool_calls: Annotated[list[ToolCall], MANY] = Field([])
     tool_call_id: str = ""
+    prefix: bool = Field(False, validation_alias=AliasChoices("prefix", "partial"))  # DeepSeek's, Mistral's and Kimi's
     function_call: Any = None
     audio: Any = None
 
@@ -50,7 +52,7 @@ class Message(Fields):
             raise missing(f"{param}.content")
         if self.tool_calls and self.role != "assistant":
             raise ApiError("Only an assistant's message can have `tool_calls`.", f"{param}.tool_calls")
-        text = text_of(self.content, f"{param}.content")
+        text = text_of(self.content, f"{param}.content") or self.refusal
         calls = [call.as_call(f"{param}.tool_calls[{index}]") for index, call in enumerate(self.tool_calls)]
         return Turn(self.role, text, self.reasoning or self.reasoning_content, calls, self.tool_call_id, self.name)
 
@@ -65,7 +67,8 @@ class ChatFields(OpenAIFields, ToolFields):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
     def as_conversation(self) -> Conversation:
-        if self.continue_final_message and self.add_generation_prompt:
+        continue_final = self.continue_final_message or self.messages[-1].prefix
+        if continue_final and self.add_generation_prompt:
             message = "`continue_final_message` and `add_generation_prompt` cannot both be true."
             raise ApiError(message, "continue_final_message")
         return Conversation(
@@ -74,7 +77,7 @@ class ChatFields(OpenAIFields, ToolFields):
             effort=self.reasoning_effort,
             variables=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt is not False,
-            continue_final=self.continue_final_message,
+            continue_final=continue_final,
         )
 
 
@@ -85,8 +88,9 @@ class ChatWriter(OpenAIWriter):
 
     def opening(self, usage: Usage) -> bytes:
         delta = {"role": "assistant", "content": ""}
+        usage = Usage(usage.prompt_tokens, usage.cached_tokens, 0, 0)
         return b"".join(
-            self.chunk({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
+            self.chunk({"index": index, "delta": delta, "logprobs": None, "finish_reason": None}, usage)
             for index in range(self.choices)
         )
 

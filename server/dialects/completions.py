@@ -9,7 +9,7 @@ from scheduler.messages import MAX_TOP_LOGPROBS
 from server import limits
 from server.body import parse
 from server.dialects.openai import OpenAIFields, OpenAIWriter, finite
-from server.errors import ApiError
+from server.errors import ApiError, unsupported
 from server.events import Event, Finish, GenerationRequest, Text, TokenLogprob
 from server.model import ServedModel
 
@@ -35,6 +35,7 @@ class CompletionFields(OpenAIFields):
         alias="prompt"
     )
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: int = 0  # a chat's field, which may only repeat `logprobs`
     echo: bool = False
     add_special_tokens: bool = True
 
@@ -79,6 +80,8 @@ class CompletionWriter(OpenAIWriter):
 def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, CompletionWriter]:
     fields = parse(body, CompletionFields)
     model.check_name(fields.model)
+    if fields.top_logprobs not in (0, fields.logprobs):
+        raise unsupported("top_logprobs", instead="logprobs")
     choices = len(fields.prompts) * fields.n
     if choices > limits.SEQUENCES:
         raise ApiError(f"The number of prompts times `n` is {choices}; the limit is {limits.SEQUENCES}.", "prompt")
@@ -96,5 +99,6 @@ def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, Compl
         count = sum(len(prompt.tokens) for prompt in prompts) * fields.n * (fields.logprobs + 1)
         if count > limits.ECHOED_LOGPROBS:
             raise ApiError(f"`echo` would return {count} logprobs; the limit is {limits.ECHOED_LOGPROBS}.", "logprobs")
-    request = fields.request(prompts, fields.answer_grammar(), fields.echo)
+    answer = fields.answer()
+    request = fields.request(prompts, answer.grammar if answer else None, fields.echo)
     return request, CompletionWriter(fields, model, choices, fields.logprobs is not None)

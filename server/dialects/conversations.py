@@ -60,8 +60,11 @@ class FunctionFields(Fields):
     description: str = ""
     parameters: dict[str, Any] = Field({}, validation_alias=AliasChoices("parameters", "input_schema"))
     strict: bool = False
+    allowed_callers: Annotated[list[str], MANY] = Field(["direct"])
 
     def as_function(self, param: str) -> Function:
+        if self.allowed_callers and "direct" not in self.allowed_callers:
+            raise unsupported(f"{param}.allowed_callers", "A function that only the model's own code may call")
         name = self.name
         # Brackets and line breaks are markup in one format or another.
         if not 0 < len(name) <= 256 or name != name.strip() or not name.isprintable() or set(name) & set("<>[]"):
@@ -98,7 +101,7 @@ def conversation_request(
     if cut_to_context and max_tokens and len(tokens) + max_tokens > model.info.context:
         max_tokens = None
     prompt = fields.prompt(model, sampling, tokens, conversation.param, max_tokens)
-    demands = conversation.tools.required, fields.answer_rule(), model.prompter.vocabulary.added_tokens
+    demands = conversation.tools.required, fields.answer(), model.prompter.vocabulary.added_tokens
     budget = None
     if markup.thinking and conversation.thinking_budget:
         closing = model.encode(f"\n{markup.thinking.close}\n\n", add_special_tokens=False)

@@ -3,31 +3,40 @@
 from collections.abc import Collection
 from typing import Any
 
-from server.errors import ApiError, unsupported
+from server.errors import unsupported
 
 # Names for one thing. Some clients send several, so the rest pass beside a name that the path knows.
 SPELLINGS = (
     ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict"),
+    ("min_tokens", "min_new_tokens"),
+    ("n", "n_cmpl", "num_return_sequences"),
     ("stop", "stop_sequences", "stopping_strings"),
-    ("seed", "random_seed"),
+    ("seed", "random_seed", "sampling_seed"),
     ("repetition_penalty", "repeat_penalty"),
     ("logprobs", "top_logprobs", "n_probs"),
     ("system", "instructions"),
-    ("reasoning_effort", "reasoning", "thinking", "enable_thinking"),
+    ("reasoning_effort", "reasoning", "thinking", "enable_thinking", "think"),
+    ("response_format", "output_format", "format", "text"),
     ("structured_outputs", "guided_choice", "guided_grammar", "guided_json", "guided_regex"),
     ("structured_outputs", "ebnf", "grammar", "json_schema", "regex"),
 )
 FEATURES = (
-    *("add_special_tokens", "chat_template_kwargs", "continue_final_message", "echo", "tool_choice", "tools"),
+    *("add_generation_prompt", "add_special_tokens", "best_of", "chat_template_kwargs", "continue_final_message"),
+    *("echo", "parallel_tool_calls", "tool_choice", "tools"),
+    "extra_body",  # an argument of the Python SDKs, which people copy into a body
     # OpenAI's and Anthropic's
     *("audio", "background", "compaction", "container", "context_management", "function_call", "functions"),
     *("mcp_servers", "modalities", "moderation", "output_config", "suffix", "thread", "truncation", "verbosity"),
-    "web_search_options",
+    *("conversation", "previous_response_id", "resumption", "web_search_options"),
     # vLLM's and SGLang's
     *("allowed_token_ids", "bad_words", "chat_template", "documents", "include_reasoning", "length_penalty"),
     *("logits_processors", "lora_path", "no_stop_trim", "prompt_embeds", "prompt_logprobs", "return_token_ids"),
     *("return_tokens_as_token_ids", "thinking_token_budget", "truncate_prompt_tokens", "use_beam_search"),
-    # llama.cpp's samplers
+    *("custom_logit_processor", "kv_transfer_params", "logprob_token_ids", "previous_input_messages", "stop_regex"),
+    *("repetition_detection", "return_hidden_states", "return_prompt_text", "return_token_offsets", "vllm_xargs"),
+    "separate_reasoning",
+    # transformers' and llama.cpp's
+    *("epsilon_cutoff", "eta_cutoff", "lora", "mirostat_mode", "no_repeat_ngram_size", "num_beams", "penalty_alpha"),
     *("dry_multiplier", "dynatemp_range", "mirostat", "tfs_z", "top_a", "top_n_sigma", "typical_p", "xtc_probability"),
 )
 LACKING = dict.fromkeys(FEATURES, ()) | {name: names for names in SPELLINGS for name in names}
@@ -35,16 +44,26 @@ LACKING = dict.fromkeys(FEATURES, ()) | {name: names for names in SPELLINGS for 
 EMPTY: tuple[Any, ...] = (False, "", [], {})  # and zero, which equals false
 # The values that ask for nothing, where those are not just the empty ones.
 HARMLESS: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
+    "best_of": (0, 1),
     "enable_thinking": (),
     "function_call": (*EMPTY, "none", "auto"),
     "include_reasoning": (True,),
     "length_penalty": (0, 1),
     "modalities": ([], ["text"]),
+    "n_cmpl": (1,),
     "n_predict": (-1,),
+    "num_beams": (0, 1),
+    "num_return_sequences": (1,),
+    "parallel_tool_calls": (True,),
     "prompt_logprobs": (),
     "random_seed": (),
     "repeat_penalty": (1,),
+    "resumption": ({}, {"type": "disabled"}),
+    "sampling_seed": (),
+    "separate_reasoning": (True,),
     "tfs_z": (0, 1),
+    "think": (),
     "thinking_token_budget": (-1,),
     "tool_choice": (*EMPTY, "none", "auto"),
     "top_n_sigma": (0, -1),
@@ -63,4 +82,4 @@ def refuse_lacking(data: dict[str, Any], known: Collection[str]) -> None:
         if not ours and (name, data.get("tool_choice")) != ("tools", "none"):
             raise unsupported(name)
         if ours and all(data.get(spelling) is None for spelling in ours):
-            raise ApiError(f"`{name}` is not supported here. Use `{ours[0]}`.", name, "unsupported_parameter")
+            raise unsupported(name, instead=ours[0])

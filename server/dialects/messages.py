@@ -47,19 +47,25 @@ class ContentBlock(Part):
     tool_use_id: str = ""
     content: Content | None = None
     is_error: bool = False
+    status: str = ""
 
 
 class Message(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[ContentBlock], MANY, text_or_parts(list[ContentBlock])]
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: dict[str, Any] = Field({})
 
     def as_turns(self, param: str) -> list[Turn]:
+        if any(self.output_config.values()):
+            raise unsupported(f"{param}.output_config", instead="output_config")
         results, calls, texts, thoughts = [], [], [], []
         for index, block in enumerate(self.content):
             place = f"{param}.content[{index}]"
             match block.type, self.role:
                 case "tool_result", "user":
-                    text = "Error: " * block.is_error + text_of(block.content, f"{place}.content")
+                    text = "Error: " * (block.is_error or block.status == "failed")
+                    text += text_of(block.content, f"{place}.content")
                     results.append(Turn("tool", text, call_id=block.tool_use_id))
                 case "tool_use", "assistant":
                     if not block.name:
@@ -119,7 +125,7 @@ class OutputConfig(Fields):
     format: ResponseFormat | None = None
 
 
-class CountFields(Fields):
+class MessageFields(SamplingFields):
     model: str | None = None
     system: Content = Field([])
     messages: Annotated[list[Message], MANY] = Field(min_length=1)
@@ -129,6 +135,17 @@ class CountFields(Fields):
     output_config: OutputConfig = OutputConfig()
     context_management: ContextManagement = ContextManagement(edits=[])
     chat_template_kwargs: dict[str, Any] = Field({})
+    max_tokens: int | None = Field(None, ge=1, le=MOST_TOKENS)
+    stream: bool = False
+    n: Literal[1] = 1
+    stop: list[StopString] = Field([], alias="stop_sequences", max_length=limits.STOP_STRINGS, fail_fast=True)
+    output_format: ResponseFormat | None = None  # where the beta had it
+
+    def formats(self) -> dict[str, ResponseFormat | None]:
+        format = self.output_config.format
+        return super().formats() | (
+            {"output_config.format": format} if format else {"output_format": self.output_format}
+        )
 
     def as_conversation(self) -> Conversation:
         if self.output_config.task_budget:
@@ -138,7 +155,10 @@ class CountFields(Fields):
                 raise unsupported("context_management", f"The edit `{edit.type[:100]}`")
         system = _without_billing([part.as_text(f"system[{index}]") for index, part in enumerate(self.system)])
         turns = [Turn("system", "\n".join(system))] if system else []
-        turns += [turn for index, each in enumerate(self.messages) for turn in each.as_turns(f"messages[{index}]")]
+        last_question = max((index for index, each in enumerate(self.messages) if each.role == "user"), default=0)
+        for index, message in enumerate(self.messages):
+            if message.clear_at == "never" or index >= last_question:
+                turns += message.as_turns(f"messages[{index}]")
         turns = join_turns(turns)
         if turns and turns[-1] == Turn("assistant"):
             turns.pop()
@@ -156,17 +176,6 @@ class CountFields(Fields):
             continue_final=turns[-1].role == "assistant" and bool(turns[-1].text) and not turns[-1].calls,
             thinking_budget=self.thinking.budget_tokens,
         )
-
-
-class MessageFields(CountFields, SamplingFields):
-    max_tokens: int | None = Field(None, ge=1, le=MOST_TOKENS)
-    stream: bool = False
-    n: Literal[1] = 1
-    stop: list[StopString] = Field([], alias="stop_sequences", max_length=limits.STOP_STRINGS, fail_fast=True)
-    output_format: ResponseFormat | None = None  # where the beta had it
-
-    def formats(self) -> dict[str, ResponseFormat | None]:
-        return super().formats() | {"output_config.format": self.output_config.format or self.output_format}
 
 
 class MessageWriter(BlockWriter):
@@ -259,6 +268,6 @@ def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, Messa
 
 
 def count_tokens(body: bytes, model: ServedModel) -> dict[str, Any]:
-    fields = parse(body, CountFields)
+    fields = parse(body, MessageFields)
     model.check_name(fields.model)
     return {"input_tokens": len(model.encode_conversation(fields.as_conversation())[0])}

@@ -3,6 +3,7 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -20,6 +21,7 @@ LOGPROB_FLOOR = -9999.0
 
 class StreamOptions(Fields):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class OpenAIFields(SamplingFields):
@@ -53,7 +55,8 @@ class OpenAIWriter(ABC):
         self.choices = choices
         self.with_logprobs = with_logprobs
         self.vocabulary = model.prompter.vocabulary
-        self._include_usage = fields.stream_options.include_usage
+        self._running_usage = fields.stream_options.continuous_usage_stats
+        self._include_usage = fields.stream_options.include_usage or self._running_usage
         self._envelope = {
             "id": self.id_prefix + uuid.uuid4().hex,
             "object": self.chunk_object if fields.stream else self.whole_object,
@@ -72,8 +75,8 @@ class OpenAIWriter(ABC):
     def whole_choice(self, text: Text, others: list[Event], finish: Finish) -> dict[str, Any]:
         """`others` are the choice's events of thinking and calls."""
 
-    def chunk(self, choice: dict[str, Any]) -> bytes:
-        return self._before + json.encode(choice) + self._after
+    def chunk(self, choice: dict[str, Any], usage: Usage | None = None) -> bytes:
+        return self._before + json.encode(choice) + (_with(usage) if usage and self._running_usage else self._after)
 
     def opening(self, usage: Usage) -> bytes:
         return b""
@@ -84,6 +87,11 @@ class OpenAIWriter(ABC):
         chunks = (self.chunk(self.streamed_choice(Text(index, ""))) for index in range(self.choices))
         return [chunk.rpartition(b'""') for chunk in chunks]
 
+    def events(self, events: list[Event], usage_of: Callable[[int], Usage]) -> bytes:
+        if self._running_usage:
+            return b"".join(self.chunk(self.streamed_choice(event), usage_of(event.index)) for event in events)
+        return b"".join(map(self.event, events))
+
     def event(self, event: Event) -> bytes:
         if type(event) is Text and event.logprobs is None:  # nearly every token
             before, _, after = self._around_text[event.index]
@@ -91,7 +99,7 @@ class OpenAIWriter(ABC):
         return self.chunk(self.streamed_choice(event))
 
     def closing(self, usage: Usage) -> bytes:
-        last = self._before + b'],"usage":%b}\n\n' % json.encode(usage_body(usage)) if self._include_usage else b""
+        last = self._before + _with(usage) if self._include_usage else b""
         return last + b"data: [DONE]\n\n"
 
     def failure(self, error: ApiError) -> bytes:
@@ -118,6 +126,11 @@ class OpenAIWriter(ABC):
 def finite(logprob: float) -> float:
     """JSON has no infinity or NaN."""
     return logprob if logprob > LOGPROB_FLOOR else LOGPROB_FLOOR
+
+
+def _with(usage: Usage) -> bytes:
+    """The end of a chunk."""
+    return b'],"usage":%b}\n\n' % json.encode(usage_body(usage))
 
 
 def usage_body(usage: Usage) -> dict[str, Any]:

@@ -59,7 +59,13 @@ class Item(Fields):
 
 class ReasoningOptions(Fields):
     effort: Effort | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
     mode: Literal["standard"] = "standard"
+    experimental: dict[str, Any] = Field({})
+
+
+class CacheOptions(Fields):
+    prewarm: bool = False
 
 
 class TextOptions(Fields):
@@ -74,7 +80,8 @@ class ResponseFields(SamplingFields, ToolFields):
     stream: bool = False
     n: Literal[1] = 1
     max_output_tokens: int | None = Field(None, ge=1, le=MOST_TOKENS)
-    reasoning: ReasoningOptions = ReasoningOptions()
+    reasoning: ReasoningOptions = ReasoningOptions(experimental={})
+    prompt_cache_options: CacheOptions = CacheOptions()
     text: TextOptions = TextOptions()
     include: Annotated[list[str], MANY] = Field([])
     metadata: dict[str, Any] = Field({})
@@ -100,8 +107,14 @@ class ResponseFields(SamplingFields, ToolFields):
     def as_conversation(self) -> Conversation:
         turns = [Turn("system", self.instructions)] if self.instructions else []
         turns += [item.as_turn(f"input[{index}]") for index, item in enumerate(self.input)]
-        effort = self.reasoning.effort
-        return Conversation(join_turns(turns), "input", self.toolbox(), effort, self.chat_template_kwargs)
+        return Conversation(
+            join_turns(turns),
+            param="input",
+            tools=self.toolbox(),
+            effort=self.reasoning.effort,
+            variables=self.chat_template_kwargs,
+            past_thinking={"current_turn": False, "all_turns": True}.get(self.reasoning.context),
+        )
 
 
 class ResponseWriter(BlockWriter):
@@ -226,5 +239,9 @@ def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, Respo
     model.check_name(fields.model)
     if "message.output_text.logprobs" in fields.include:
         raise unsupported("include", "`message.output_text.logprobs`, which a chat's `logprobs` replaces,")
+    if any(fields.reasoning.experimental.values()):
+        raise unsupported("reasoning.experimental")
+    if fields.prompt_cache_options.prewarm:
+        raise unsupported("prompt_cache_options.prewarm")
     request = conversation_request(fields, model, fields.as_conversation(), fields.max_output_tokens)
     return request, ResponseWriter(fields, model, request)

@@ -55,6 +55,7 @@ class SamplingFields(Distribution, StructuredFields):
     stop: list[StopString] = Field([], max_length=limits.STOP_STRINGS, fail_fast=True)
     stop_token_ids: list[int] = Field([], max_length=limits.STOP_TOKENS, fail_fast=True)
     min_tokens: int = Field(0, ge=0)
+    do_sample: bool = True
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -92,7 +93,7 @@ class SamplingFields(Distribution, StructuredFields):
             raise ApiError("`min_tokens` cannot be met when every token is a stop token.", "min_tokens")
         given = {name: getattr(self, name) for name in self.model_fields_set & Distribution.model_fields.keys()}
         shape = model_defaults(model).model_copy(update=given)
-        greedy = min(shape.temperature, shape.top_p) < NEARLY_ZERO
+        greedy = min(shape.temperature, shape.top_p) < NEARLY_ZERO or not self.do_sample
         return Sampling(
             temperature=0.0 if greedy else shape.temperature,
             top_k=shape.top_k if not greedy and 0 < shape.top_k < model.info.vocabulary else 0,

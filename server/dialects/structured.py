@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from server.body import Fields
 from server.errors import ApiError, unsupported
-from server.grammar import Grammar, rules
+from server.grammar import Answer, rules
 
 ANY_OBJECT = {"type": "object"}
 
@@ -72,16 +72,10 @@ class StructuredFields(Fields):
         """By the field that gives each. A dialect adds its own."""
         return {"response_format": self.response_format}
 
-    def answer_rule(self) -> tuple[str, str] | None:
-        """The right-hand side that the answer must match, and the field that asks for it."""
+    def answer(self) -> Answer | None:
         found = self.structured_outputs.rules() if self.structured_outputs else {}
         found |= {param: rule for param, format in self.formats().items() if format and (rule := format.rule(param))}
         if len(found) > 1:
             first, second, *_ = found
             raise ApiError(f"`{first}` and `{second}` cannot both be given.", second)
-        return next(((rule, param) for param, rule in found.items()), None)
-
-    def answer_grammar(self) -> Grammar | None:
-        """For a reply that has nothing but the answer."""
-        found = self.answer_rule()
-        return Grammar(f"start: {found[0]}", found[1]) if found else None
+        return next((Answer(rule, param) for param, rule in found.items()), None)

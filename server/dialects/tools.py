@@ -36,7 +36,7 @@ class ToolChoice(Tool, AllowedTools):
 
 class ToolFields(Fields):
     tools: list[Tool] = Field([], max_length=limits.FUNCTIONS, fail_fast=True)
-    tool_choice: ToolChoice = ToolChoice(type="auto", tools=[], parameters={})
+    tool_choice: ToolChoice = ToolChoice.model_validate({"type": "auto"})
     parallel_tool_calls: bool = True
 
     @field_validator("tool_choice", mode="before")

@@ -40,6 +40,14 @@ class GrammarChecker:
         self._faults: OrderedDict[bytes, asyncio.Task[str]] = OrderedDict()
 
     async def check(self, grammar: Grammar, sequences: int, caller: int) -> None:
+        try:
+            await self._check(grammar, sequences, caller)
+        except ApiError:
+            if grammar.answer:
+                await self._check(grammar.answer, sequences, caller)
+            raise
+
+    async def _check(self, grammar: Grammar, sequences: int, caller: int) -> None:
         text, param = grammar.lark.encode(), grammar.param
         if len(text) > limits.GRAMMAR_BYTES:
             raise ApiError(f"`{param}` is larger than {limits.GRAMMAR_BYTES >> 10} KiB.", param)

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.conftest import wait_for
-from tests.server.calls import CHAT, COMPLETIONS, HI, both_ways, chunks, deltas, say, text_of
+from tests.server.calls import CHAT, COMPLETIONS, HI, both_ways, chunks, deltas, refusal, say, text_of
+from tests.server.parrot import FAILING_SEED
 
 ENDPOINTS = pytest.mark.parametrize("path, given", [(CHAT, {"messages": HI}), (COMPLETIONS, {"prompt": "Hi"})])
 END = 2
@@ -24,6 +25,22 @@ def test_c01_usage_chunk_only_when_asked(parrot, ids, path, given):
     assert all(chunk["choices"] and chunk["usage"] is None for chunk in rest)
     assert len({(chunk["id"], chunk["created"]) for chunk in [*rest, last]}) == 1
     assert all(chunk["choices"] and "usage" not in chunk for chunk in chunks(parrot, path, **body))
+
+
+@ENDPOINTS
+def test_running_usage_counts_each_chunk_s_own_choice(parrot, ids, path, given):
+    body = given | say(ids("a", "b", "c")) | {"n": 2}
+    *rest, last = chunks(parrot, path, **body, stream_options={"include_usage": True, "continuous_usage_stats": True})
+    for index in range(2):
+        own = [chunk for chunk in rest if chunk["choices"][0]["index"] == index]
+        counts, text = [chunk["usage"]["completion_tokens"] for chunk in own], ""
+        assert counts == sorted(counts) and counts[-1] == 3
+        for chunk, count in zip(own, counts, strict=True):
+            text += text_of(chunk["choices"][0])
+            assert count >= len(text)  # more, where steps share a write
+            assert chunk["usage"]["total_tokens"] == last["usage"]["prompt_tokens"] + count
+        assert text == "abc"
+    assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 6)
 
 
 @ENDPOINTS
@@ -163,6 +180,14 @@ def test_a_reader_that_falls_behind_misses_nothing(parrot):
         [choice] = json.loads(event.removeprefix(b"data: "))["choices"]
         texts[choice["index"]] += choice["text"]
     assert (texts, done) == (["a b c" * 1333] * body["n"], b"data: [DONE]")
+
+
+def test_a_model_s_error_ends_only_its_own_request(parrot):
+    error = refusal(parrot, COMPLETIONS, 500, prompt="a", n=2, seed=FAILING_SEED)
+    assert (error["code"], "RuntimeError" in error["message"]) == ("model_failed", True)
+    stream = parrot.http.post(COMPLETIONS, json={"prompt": "a", "seed": FAILING_SEED, "stream": True})
+    assert json.loads(stream.text.removeprefix("data: ")) == {"error": error}
+    assert parrot.post(COMPLETIONS, prompt="a", max_tokens=2)["choices"][0]["text"] == "aa"
 
 
 def test_metrics_count_what_was_served(parrot):

@@ -149,6 +149,26 @@ def test_a_bad_constraint_is_refused_before_the_stream_starts(parrot, fields, pa
         assert error["param"] == param and reason in error["message"] and "x-guidance" not in error["message"]
 
 
+def test_beside_tools_the_field_that_is_at_fault_is_blamed(parrot):
+    def asking(answer, parameters):
+        return {"type": "json_schema", "schema": answer}, [{"name": "f", "parameters": parameters, "strict": True}]
+
+    good, bad, huge = record(), record(a={"type": "thing"}), {"title": "x" * limits.GRAMMAR_BYTES}
+    for (format, tools), blamed in [
+        (asking(bad, good), None),
+        (asking(huge, good), None),
+        (asking(good, bad), "tools"),
+    ]:
+        for path, fields, param in [
+            (CHAT, {"response_format": format}, "response_format"),
+            ("/v1/responses", {"text": {"format": format}}, "text.format"),
+            ("/v1/messages", {"output_config": {"format": format}}, "output_config.format"),
+            ("/v1/messages", {"output_format": format}, "output_format"),
+        ]:
+            response = parrot.http.post(path, json={"messages": HI, "input": "Hi", "tools": tools} | fields)
+            assert response.json()["error"]["message"].startswith(f"`{blamed or param}` ")
+
+
 def test_a_schema_never_makes_the_server_fetch_a_url(parrot):
     schema = {"$ref": f"{parrot.url}/v1/models"}  # its JSON would be a valid schema
     assert refusal(parrot, CHAT, messages=HI, response_format=shaped(schema))["param"] == "response_format"
@@ -161,12 +181,15 @@ def test_a_grammar_that_overflows_the_compiler_s_stack_harms_nobody(parrot):
     assert shaped_text(parrot, structured_outputs={"choice": ["alive"]}) == ("alive", "stop")
 
 
-def test_a_grammar_that_grows_too_hard_fails_alone(parrot):
+def test_a_grammar_that_grows_too_hard_fails_alone(parrot, tokenizer):
     branches = " | ".join(f'x "{index}"' for index in range(3000))
     fields = {"prompt": "Hi", "structured_outputs": {"grammar": f'start: /[ab]/ /[cd]/ y\ny: {branches}\nx: "x" | "z"'}}
     with ThreadPoolExecutor() as pool:
         other = pool.submit(shaped_text, parrot, response_format=shaped(SCHEMAS["constant"]))
         assert refusal(parrot, COMPLETIONS, **fields)["code"] == "grammar_failed"
         assert other.result()[1] == "stop"
+    tools = [{"function": {"name": "f"}}]
+    error = refusal(parrot, CHAT, messages=HI, tools=tools, logit_bias={tokenizer.token_to_id("a"): 1}, **fields)
+    assert (error["code"], error["param"]) == ("grammar_failed", "structured_outputs.grammar")
     last = parrot.http.post(COMPLETIONS, json=fields | {"stream": True}).text.split("\n\n")[-2]
     assert json.loads(last.removeprefix("data: "))["error"]["code"] == "grammar_failed"

@@ -41,6 +41,7 @@ def test_extreme_values_become_ones_that_the_engine_takes(own_folder):
     assert sampling(model).seed != sampling(model).seed
     assert sampling(model, top_k=10**30).top_k == sampling(model, top_k=-1).top_k == 0
     assert sampling(model, temperature=1e-300).temperature == sampling(model, top_p=0).temperature == 0
+    assert sampling(model, do_sample=False, temperature=0.7).temperature == 0
     assert sampling(model, logit_bias={"5": 1, "05": 2}).logit_bias == ((5, 2),)
     assert (sampling(model, logprobs=False).logprobs, sampling(model, logprobs=0).logprobs) == (None, 0)
     with pytest.raises(ApiError, match="every token is a stop token"):

@@ -4,3 +4,5 @@ It says the tokens of `logit_bias` in the order given or, with none, those of th
 With $PARROT_SCRIPTS set to a folder, it says the tokens in the file that is named after the request's seed.
 Where a grammar forbids its token, it says the lowest one that is allowed.
 """
+
+FAILING_SEED = 2**63  # the model fails on a request with this seed

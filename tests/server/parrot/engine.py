@@ -8,6 +8,7 @@ from model_runner.settings import RunnerInfo
 from scheduler.messages import Logprob
 from scheduler.plan import PAGE_TOKENS, Capacity, StepResult
 from server.engine_process import Channel, run
+from tests.server.parrot import FAILING_SEED
 
 
 class Parrot:
@@ -36,10 +37,12 @@ class Parrot:
         self.masks = masks
 
     def result(self):
-        tokens, logprobs = [], {}
+        tokens, logprobs, failures = [], {}, {}
         for chunk in self.plan.chunks:
             admission, prompt = self.admissions[chunk.slot], self.prompts[chunk.slot]
             bias, alternatives = admission.sampling.logit_bias, admission.sampling.logprobs
+            if admission.sampling.seed == FAILING_SEED:
+                failures[chunk.slot] = "RuntimeError"
             end = chunk.start + chunk.count + 1
             for position in range(end - chunk.outputs, end):
                 said = position - admission.prompt_length
@@ -52,7 +55,7 @@ class Parrot:
                     top = [(token, -0.5), *((other, -math.inf) for other in range(100, 120))]
                     logprobs[len(tokens)] = Logprob(-0.5, top[:alternatives])
                 tokens.append(token)
-        return StepResult(tokens, logprobs, 0.001)
+        return StepResult(tokens, logprobs, 0.001, failures=failures)
 
 
 if __name__ == "__main__":
