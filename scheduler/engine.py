@@ -147,14 +147,14 @@ class Engine:
                 allowed = enumerate(constraint.allowed(drafts), generated)
                 batch.masks[sequence] = masks = [row_mask(each, request.sampling, count) for count, each in allowed]
             except ConstraintError as error:
-                self._fail(sequence, error)
+                self._fail(sequence, str(error), "grammar")
             else:
                 by_row.update({row: mask for row, mask in enumerate(masks, stop - 1 - len(drafts)) if mask})
         return by_row
 
-    def _fail(self, sequence: Sequence, error: ConstraintError) -> None:
+    def _fail(self, sequence: Sequence, reason: str, cause: Literal["grammar", "model"]) -> None:
         self._planner.remove(sequence)
-        self._failed.append(Failed(sequence.id, str(error)))
+        self._failed.append(Failed(sequence.id, reason, cause))
 
     def _can_launch(self) -> bool:
         if self._in_flight and self._speculator and self._speculator.wants_next_step(self._in_flight[-1]):
@@ -162,9 +162,11 @@ class Engine:
         return len(self._in_flight) < self._capacity.plans_in_flight
 
     def _take_results(self, batch: Batch, result: StepResult, outputs: list[Output]) -> None:
-        sampled, row = result.tokens, 0
+        sampled, failures, row = result.tokens, result.failures, 0
         for sequence, chunk in zip(batch.streams + batch.readers, batch.plan.chunks, strict=True):
             count = chunk.outputs
+            if failures and sequence.live and chunk.slot in failures:
+                self._fail(sequence, failures[chunk.slot], "model")
             if sequence.live and count:
                 token, tokens = sampled[row], sequence.tokens
                 # Nearly every row is this case, and a GPU brings a thousand of them a step.
@@ -176,7 +178,7 @@ class Engine:
                         if output := self._take_rows(sequence, range(row, row + count), result, batch):
                             outputs.append(output)
                     except ConstraintError as error:
-                        self._fail(sequence, error)
+                        self._fail(sequence, str(error), "grammar")
             row += count
 
     def _take_rows(self, sequence: Sequence, rows: range, result: StepResult, batch: Batch) -> Output | None:

@@ -70,10 +70,11 @@ class Started(Struct, frozen=True, array_like=True):
 
 
 class Failed(Struct, frozen=True, array_like=True):
-    """A sequence ended because its grammar could not be followed."""
+    """A sequence ended because its grammar could not be followed, or because the model raised an error on it."""
 
     id: int
     reason: str
+    cause: Literal["grammar", "model"] = "grammar"
 
 
 class Stats(Struct, frozen=True, array_like=True):

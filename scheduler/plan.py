@@ -105,6 +105,8 @@ class StepResult(Struct, frozen=True):
     # Only from a runner that drafts: for each output row, the chosen token's probability after temperature
     # (at temperature 1, for a greedy sequence).
     confidence: list[float] = []
+    # Only from a runner with `own_cache_chunk`: by slot, why a chunk could not be computed. Its tokens mean nothing.
+    failures: dict[int, str] = {}
 
 
 class Runner(Protocol):

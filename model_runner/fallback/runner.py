@@ -1,11 +1,13 @@
 """The Runner of the slow path. Its pages hold nothing: they only count the memory that caches may grow to."""
 
+import logging
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from model_runner import host
@@ -18,13 +20,15 @@ from model_runner.reference.sampler import sample
 from model_runner.runner import ModelRunner
 from model_runner.settings import RunnerInfo, RunnerSettings, StartupError
 from model_runner.slots import SlotTables
-from scheduler.plan import PAGE_TOKENS, Capacity, pages_for
+from scheduler.plan import PAGE_TOKENS, Capacity, StepResult, pages_for
 
 SLOTS = 16  # sequences take turns, so more of them add no speed
 CHUNK_TOKENS = {"cpu": 64, "cuda": 256}
 # A request with no token limit reserves a whole context, so a long default context leaves room for this many.
 WHOLE_CONTEXTS = 4
 LONG_CONTEXT = 4096
+
+logger = logging.getLogger(__name__)
 
 
 class SequenceSteps:
@@ -33,6 +37,7 @@ class SequenceSteps:
     def __init__(self, model: TransformersModel, sampler: str) -> None:
         self.device, self._model, self._sampler = model.device, model, sampler
         self.caches: dict[int, Cache] = {}  # by slot
+        self.failures: dict[int, str] = {}  # by slot, in the latest step
 
     def allocate(self, capacity: Capacity, tables: SlotTables) -> None:
         self._tokens = tables.tokens
@@ -49,13 +54,20 @@ class SequenceSteps:
 
     def forward(self) -> None:
         batch, vocabulary = self._batch, self._model.vocabulary
+        self.failures = {}
         for first, count in zip(batch.first_rows.tolist(), batch.counts.tolist(), strict=True):
             slot, start = int(batch.slots[first]), int(batch.positions[first])
             low, high = np.searchsorted(batch.output_rows, [first, first + count]).tolist()
             cache = self.caches.setdefault(slot, Cache())
             assert cache.tokens == start, "a cache can only be added to"
-            logits = self._model.logits(self._tokens[slot, start : start + count], cache, high - low)
-            self._logits[low:high, :vocabulary] = logits[:, :vocabulary]
+            try:
+                logits = self._model.logits(self._tokens[slot, start : start + count], cache, high - low)
+                self._logits[low:high, :vocabulary] = logits[:, :vocabulary]
+            except Exception as error:
+                # Only this sequence's cache is spoilt. An error that spoils a CUDA context is raised again by sampling.
+                logger.exception("transformers failed at position %d of a sequence, which ends with an error", start)
+                self.failures[slot] = type(error).__name__
+                self._logits[low:high, :vocabulary] = 0
 
     def sample(self, draws: Draws) -> Callable[[], Samples]:
         return self._sample(draws)
@@ -67,10 +79,13 @@ class SequenceSteps:
 class FallbackRunner(ModelRunner):
     def __init__(self, steps: SequenceSteps, capacity: Capacity, info: RunnerInfo) -> None:
         super().__init__(steps, steps.forward, capacity, info)
-        self.caches = steps.caches
+        self.steps = steps
+
+    def result(self) -> StepResult:
+        return structs.replace(super().result(), failures=self.steps.failures)
 
     def release(self, slot: int) -> None:
-        self.caches.pop(slot, None)
+        self.steps.caches.pop(slot, None)
 
 
 def load_fallback(

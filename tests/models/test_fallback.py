@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, GPT2LMHeadMode
 from model_runner import host
 from model_runner.settings import StartupError
 from scheduler.engine import Engine
-from scheduler.messages import Sampling, Submit
+from scheduler.messages import Failed, Sampling, Submit
 from tests.model_runner import harness
 from tests.model_runner.conftest import TOLERANCES
 from tests.models import tiny
@@ -111,7 +111,7 @@ def test_a_cache_is_freed_when_its_sequence_ends_or_is_aborted(hybrid):
     engine.submit(Submit(0, [1], 2))
     engine.submit(Submit(1, [1], 100))
     engine.step()
-    states = [weakref.ref(cache.state) for cache in runner.caches.values()]
+    states = [weakref.ref(cache.state) for cache in runner.steps.caches.values()]
     gc.disable()  # the engine's process rarely collects cycles
     try:
         engine.step()
@@ -120,6 +120,36 @@ def test_a_cache_is_freed_when_its_sequence_ends_or_is_aborted(hybrid):
         assert states[1]() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("position", [0, 64, 132], ids=["a chunk with no logits", "a later chunk", "decoding"])
+def test_an_error_in_transformers_ends_only_its_own_sequence(tmp_path, monkeypatch, caplog, position):
+    tiny.save(tmp_path, "gpt2", head_dim=None)
+    runner, forward, poison = start(tmp_path), GPT2LMHeadModel.forward, 7
+    others = [Submit(0, [1, 2], 9, Sampling(logprobs=1)), Submit(2, [3] * 70, 9, Sampling(temperature=1, logprobs=1))]
+    alone = harness.generate(Engine(runner), *others)
+
+    def failing(self, input_ids, position_ids, **options):
+        result = forward(self, input_ids, position_ids=position_ids, **options)
+        if input_ids[0, 0] == poison and position_ids[0, 0] == position:
+            raise IndexError("out of range")
+        return result
+
+    monkeypatch.setattr(GPT2LMHeadModel, "forward", failing)
+    engine, failed, step = Engine(runner), [], Engine.step
+
+    def watched():
+        report = step(engine)
+        failed.extend(report.failed)
+        return report
+
+    engine.step = watched
+    victim = Submit(1, [poison] * 130, 9, Sampling(logit_bias=((poison, 100.0),)))
+    first, cut_short, last = harness.generate(engine, others[0], victim, others[1])
+    assert [first, last] == alone and cut_short.tokens == [poison] * max(position - 129, 0)
+    assert failed == [Failed(1, "IndexError", "model")] and "out of range" in caplog.text
+    assert not runner.steps.caches and not engine.stats().pages_used
+    assert harness.generate(engine, *others) == alone
 
 
 def test_the_pool_is_what_the_caches_can_have(hybrid, monkeypatch):
