@@ -2,6 +2,7 @@
 
 from codecs import getincrementaldecoder
 from collections import deque
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from scheduler.messages import Logprob, Output
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from server.vocabulary import Vocabulary
 
 Utf8Decoder = getincrementaldecoder("utf-8")
+ECHO_TOKENS = 128  # in one event, so that a long prompt's logprobs can be written a part at a time
 
 
 class LogprobQueue:
@@ -67,7 +69,7 @@ class Choice:
         """Appends the output's events, and says whether the choice has ended."""
         if self._echo_due:
             self._echo_due = False
-            events.append(self._echo(output.prompt_logprobs or []))
+            events += self._echo(output.prompt_logprobs or [])
         finish, stops, logprobs, parser = output.finish, self._stops, self._logprobs, self.parser
         hidden = len(output.tokens) - 1 if finish == "stop" and not self._show_stop_token else -1
         shown, stop_string, earlier_events = b"", None, len(events)
@@ -119,13 +121,13 @@ class Choice:
         name = self._vocabulary.name_of(output.tokens[-1]) if output.tokens else None
         return name if name in self._stop_strings else None
 
-    def _echo(self, prompt_logprobs: list[Logprob]) -> Text:
+    def _echo(self, prompt_logprobs: list[Logprob]) -> list[Text]:
         pieces = [self._vocabulary.bytes_of(token) for token in self.prompt.tokens]
         data = b"".join(pieces)
         spelled = data.decode(errors="replace")
         text = spelled if self.prompt.text is None else self.prompt.text
         if not self._logprobs:
-            return Text(self.index, text)
+            return [Text(self.index, text)]
         queue = LogprobQueue()
         for token, piece, logprob in zip(self.prompt.tokens, pieces, [None, *prompt_logprobs], strict=True):
             queue.add(token, piece, logprob)
@@ -134,4 +136,6 @@ class Choice:
         for entry in entries:
             entry.offset = min(max(0, entry.offset - added), len(text))
         self._logprobs.offset = len(text)
-        return Text(self.index, text, entries)
+        parts = [entries[start : start + ECHO_TOKENS] for start in range(0, len(entries), ECHO_TOKENS)]
+        cuts = pairwise([0, *(part[0].offset for part in parts[1:]), len(text)])
+        return [Text(self.index, text[start:end], part) for part, (start, end) in zip(parts, cuts, strict=True)]

@@ -22,6 +22,8 @@ from server.stops import StopStrings
 if TYPE_CHECKING:
     from server.vocabulary import Vocabulary
 
+VALUES_A_TURN = 5000  # tokens and alternatives that one reply may write before the others have the event loop
+
 logger = logging.getLogger(__name__)
 
 
@@ -39,9 +41,22 @@ class Generation:
         self.first_token_at: float | None = None
         self.events: list[Event] = []
         self.unsent = 0  # tokens, and their alternatives, in those events
-        self.on_events: Callable[[], None] | None = None  # told of more, until the end
+        self.on_events: Callable[[], bool] | None = (
+            None  # told of more until the end, and says if it wants another turn
+        )
         self.ended = asyncio.Event()
         self.error: ApiError | None = None
+
+    def take_events(self) -> list[Event]:
+        """All of them, or the first few of very many. A share of those, so that writing keeps up with any engine."""
+        events = self.events
+        if self.unsent <= VALUES_A_TURN or not events:
+            self.events, self.unsent = [], 0
+            return events
+        taken = events[: len(events) * max(VALUES_A_TURN, self.unsent // 16) // self.unsent + 1]
+        self.unsent -= self.unsent * len(taken) // len(events)
+        del events[: len(taken)]
+        return taken
 
     @property
     def usage(self) -> Usage:
@@ -149,6 +164,8 @@ class Dispatcher:
         before = choice.token_count
         ended = choice.advance(output, generation.events)
         self._with_events[generation] = None
+        if output.prompt_logprobs:
+            generation.unsent += len(output.prompt_logprobs) * sequence.values_per_token
         if count := choice.token_count - before:
             metrics.generated_tokens += count
             if before:
@@ -200,9 +217,12 @@ class Dispatcher:
         for generation in generations:
             if generation.on_events:
                 try:
-                    generation.on_events()
+                    if generation.on_events():
+                        self._with_events[generation] = None
                 except Exception:
                     self._blame(generation)
+        if self._with_events:
+            asyncio.get_running_loop().call_soon(self._announce_events)
 
     def _blame(self, generation: Generation) -> None:
         """A fault in one request must not cost the others their step."""

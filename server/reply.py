@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from server.connection import Connection
 from server.errors import ApiError, hung_up
 from server.events import Event, Usage
-from server.generation import Dispatcher, Generation
+from server.generation import VALUES_A_TURN, Dispatcher, Generation
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -79,14 +79,21 @@ class Reply(Response):
             except TimeoutError:
                 self._ping_if_silent()
         body = self._take_events()
+        while generation.events:
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            await asyncio.sleep(0)
+            body = self._take_events()
         body += writer.failure(generation.error) if generation.error else writer.closing(generation.usage)
         await send({"type": "http.response.body", "body": body})
 
-    def _write_events(self) -> None:
+    def _write_events(self) -> bool:
         """Straight to the socket: waking a task, and the way down through ASGI, would cost more than all the rest."""
-        if self._connection.keeps_up() and (body := self._take_events()):
+        if not self._connection.keeps_up():
+            return False
+        if body := self._take_events():
             self._connection.write_chunk(body)
             self._active_at = time.monotonic()
+        return bool(self._generation.events)
 
     def _ping_if_silent(self) -> None:
         if self._ping_seconds and time.monotonic() >= self._active_at + self._ping_seconds:
@@ -96,7 +103,7 @@ class Reply(Response):
 
     def _take_events(self) -> bytes:
         generation, writer = self._generation, self._writer
-        events, generation.events, generation.unsent = generation.events, [], 0
+        events = generation.take_events()
         if self._opened or not events:
             return writer.events(events, generation.usage_of)
         self._opened = True  # only now, so that a client which times its first chunk times the model
@@ -111,5 +118,4 @@ class Reply(Response):
         def write() -> Response:
             return json_response(self._writer.whole(generation.events, generation.usage))
 
-        # Logprobs can run to many megabytes, and other streams must flow while they are written out.
-        return write() if generation.request.prompts[0].sampling.logprobs is None else await asyncio.to_thread(write)
+        return write() if generation.unsent <= VALUES_A_TURN else await asyncio.to_thread(write)

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+from msgspec import Raw, json
 from pydantic import AliasChoices, Field
 
 from scheduler.messages import MAX_TOP_LOGPROBS
@@ -130,13 +131,13 @@ class ChatWriter(OpenAIWriter):
         }
 
     def _logprobs(self, entries: list[TokenLogprob]) -> dict[str, Any]:
+        return {"content": list(map(self._entry, entries)), "refusal": None}
+
+    def _entry(self, entry: TokenLogprob) -> Raw:
+        """Encoded at once: as objects, a long reply's entries would fill memory and busy the garbage collector."""
         bytes_of = self.vocabulary.bytes_of
-        content = [
-            self._token(entry.token, entry.value or 0.0, entry.shown)
-            | {"top_logprobs": [self._token(token, value, bytes_of(token)) for token, value in entry.top]}
-            for entry in entries
-        ]
-        return {"content": content, "refusal": None}
+        top = [self._token(token, value, bytes_of(token)) for token, value in entry.top]
+        return Raw(json.encode(self._token(entry.token, entry.value or 0.0, entry.shown) | {"top_logprobs": top}))
 
     def _token(self, token: int, logprob: float, data: bytes) -> dict[str, Any]:
         return {"token": self.vocabulary.name_of(token), "logprob": finite(logprob), "bytes": list(data)}

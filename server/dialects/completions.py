@@ -97,8 +97,8 @@ def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, Compl
         prompts.append(replace(prompt, text=given) if isinstance(given, str) else prompt)
     if fields.echo and fields.logprobs is not None:
         count = sum(len(prompt.tokens) for prompt in prompts) * fields.n * (fields.logprobs + 1)
-        if count > limits.ECHOED_LOGPROBS:
-            raise ApiError(f"`echo` would return {count} logprobs; the limit is {limits.ECHOED_LOGPROBS}.", "logprobs")
+        if count > limits.UNSENT_VALUES:
+            raise ApiError(f"`echo` would return {count} logprobs; the limit is {limits.UNSENT_VALUES}.", "logprobs")
     answer = fields.answer()
     request = fields.request(prompts, answer.grammar if answer else None, fields.echo)
     return request, CompletionWriter(fields, model, choices, fields.logprobs is not None)

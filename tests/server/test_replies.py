@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from server.choice import ECHO_TOKENS
 from tests.conftest import wait_for
 from tests.server.calls import CHAT, COMPLETIONS, HI, both_ways, chunks, deltas, refusal, say, text_of
 from tests.server.parrot import FAILING_SEED
@@ -161,6 +162,16 @@ def test_cached_tokens_follow_the_salt(parrot):
         return usage["prompt_tokens_details"]["cached_tokens"]
 
     assert [cached(n=3), cached(n=3), cached(cache_salt="x"), cached(cache_salt="x")] == [0, 192, 0, 192]
+
+
+def test_a_long_echo_is_streamed_in_parts_that_add_up_to_it(parrot):
+    body = {"prompt": "a 🙂é b" * 500, "echo": True, "logprobs": 20, "max_tokens": 2}
+    [choice] = both_ways(parrot, COMPLETIONS, **body)["choices"]
+    assert choice["text"].startswith(body["prompt"])
+    written = 0
+    for part in [chunk["choices"][0] for chunk in chunks(parrot, COMPLETIONS, **body)][:-1]:
+        assert len(part["logprobs"]["tokens"]) <= ECHO_TOKENS and part["logprobs"]["text_offset"][0] == written
+        written += len(part["text"])
 
 
 def test_more_than_the_pipe_holds_in_both_directions(parrot):

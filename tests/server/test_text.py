@@ -1,13 +1,16 @@
 """Seeded property tests of the path from tokens to text."""
 
+import itertools
 import random
 
 import pytest
 from tokenizers import Tokenizer
 
 from scheduler.messages import Abort, Logprob, Output, Sampling
+from server import limits
 from server.choice import Choice
 from server.events import Finish, GenerationRequest, Prompt
+from server.generation import VALUES_A_TURN, Generation
 from server.stops import StopStrings
 from server.vocabulary import Vocabulary
 from server.wire import FrameReader, ToEngine, frame
@@ -88,3 +91,17 @@ def test_messages_survive_any_cut_of_the_pipe():
     for size in range(1, len(data) + 1):
         reader = FrameReader(ToEngine)
         assert [each for at in range(0, len(data), size) for each in reader.feed(data[at : at + size])] == messages
+
+
+def test_a_flood_of_events_is_taken_in_parts_and_kept_up_with(tokenizer):
+    generation = Generation(GenerationRequest([Prompt([1], 1, Sampling())]), Vocabulary(tokenizer))
+    numbers, parts = itertools.count(), []
+    for _ in range(200):  # each turn brings eight times what a small reply may write
+        generation.events += itertools.islice(numbers, 2000)
+        generation.unsent += 2000 * 21
+        assert generation.unsent < limits.UNSENT_VALUES / 2
+        parts.append(generation.take_events())
+    assert 21 * len(parts[0]) <= VALUES_A_TURN + 21
+    while generation.events:
+        parts.append(generation.take_events())
+    assert ([event for part in parts for event in part], generation.unsent) == (list(range(400_000)), 0)
