@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -81,17 +82,24 @@ def fleet(tmp_path_factory):
 
 def test_tokens_arrive_unbuffered(fleet):
     replica, opening = fleet.replicas[0], fleet.stream_from(0)
-    before = replica.metrics()["tokenmill_generated_tokens_total"]
+    engine, before = engine_of(replica), replica.metrics()["tokenmill_generated_tokens_total"]
+
+    def generated():
+        """Lets the engine run for a moment only, so that it cannot finish or fill the sockets while we look."""
+        engine.resume()
+        time.sleep(0.005)
+        engine.suspend()
+        return replica.metrics()["tokenmill_generated_tokens_total"] - before
+
+    engine.suspend()
     with opening() as response:
         assert (response.headers["cache-control"], response.headers["x-accel-buffering"]) == ("no-cache", "no")
-        wait_for(lambda: replica.metrics()["tokenmill_generated_tokens_total"] > before)
-        engine_of(replica).suspend()
         # No more tokens will come to push these out of a buffer.
-        due, lines = replica.metrics()["tokenmill_generated_tokens_total"] - before, filter(None, response.iter_lines())
+        due, lines = wait_for(generated), filter(None, response.iter_lines())
         assert due < LONG["max_tokens"]
         while due > 0:
             due -= len(json.loads(next(lines).removeprefix("data: "))["choices"][0]["logprobs"]["tokens"])
-        engine_of(replica).resume()
+        engine.resume()
     wait_for(lambda: replica.metrics()["tokenmill_requests_running"] == 0)
 
 

@@ -82,6 +82,7 @@ def guarded(sentencepiece_folder, tmp_path_factory):
     flags += ["--allowed-origins", "https://App.example:443/", "--sse-ping-seconds", 0.05]
     flags += ["--max-model-len", 1_000_000, "--max-num-seqs", 2, "--max-queued-requests", 3]
     limits = {"HEADER_SECONDS": 1, "BODY_SECONDS": 2, "READER_SECONDS": 0.5, "PENDING_BODY_BYTES": 1 << 20}
+    limits["UNSENT_VALUES"] = 10**9  # or on a fast machine an endless reply would end itself before a timeout could
     env = os.environ | {"PARROT_LIMITS": json.dumps(limits)}
     with running_server(*flags, model=sentencepiece_folder, module=PARROT, env=env) as server:
         yield server

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 from contextlib import ExitStack, suppress
 
@@ -28,6 +29,10 @@ def load(server):
 
 
 def test_a_flood_is_refused_and_does_not_keep_another_key_out(guarded):
+    def refusals():
+        return float(re.search(r'tokenmill_responses_total{status="429"} (.+)', guarded.http.get("/metrics").text)[1])
+
+    earlier_refusals = refusals()
     with ExitStack() as flood:
         flood.enter_context(guarded.open_request(COMPLETIONS, ALICE, **ENDLESS, n=4))
         wait_for(lambda: load(guarded) == (2, 2))  # until two have started, all four count as queued
@@ -44,7 +49,7 @@ def test_a_flood_is_refused_and_does_not_keep_another_key_out(guarded):
         assert guarded.http.post(COMPLETIONS, json={"prompt": "a"}, headers=BOB).status_code == 200
 
         exported = guarded.http.get("/metrics").text
-        assert 'tokenmill_responses_total{status="429"} 2' in exported
+        assert refusals() == earlier_refusals + 2
         assert 'vllm:cache_config_info{block_size="64",num_gpu_blocks="32768"} 1' in exported
         wait_for(lambda: "vllm:num_requests_waiting 3" in guarded.http.get("/metrics").text)
     wait_for(lambda: load(guarded) == (0, 0))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -121,6 +122,7 @@ def test_open_requests_get_an_error_when_the_engine_dies(own_parrot):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_ctrl_c_or_the_end_of_the_drain_time_ends_both_processes_cleanly(own_parrot, number):
+    wait_for(lambda: re.search(r"KV cache .*\n", own_parrot.log))  # the announcement's last line
     engine, log = engine_of(own_parrot), own_parrot.log
     with ThreadPoolExecutor() as pool:
         whole = pool.submit(own_parrot.http.post, COMPLETIONS, json=ENDLESS)
