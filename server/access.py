@@ -1,10 +1,14 @@
 """Who may call: API keys, and which web pages may send requests."""
 
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from hashlib import sha256
 from ipaddress import ip_address
 
 from starlette.datastructures import Headers
-from starlette.types import Scope
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from model_runner.settings import StartupError
 from server.errors import ApiError
@@ -70,3 +74,23 @@ class Access:
         problem = "The API key is wrong" if any(offered) else "This server needs an API key"
         message = f"{problem}. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise ApiError(message, code="invalid_api_key", status=401)
+
+
+@dataclass
+class Guard:
+    """Refuses a request before its body is read, or notes who sent it.
+
+    Plain ASGI, because Starlette's base class for middleware hides a client's hang-up.
+    """
+
+    app: ASGIApp
+    access: Access
+    refuse: Callable[[Request, Exception], Awaitable[Response]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            scope["state"]["caller"] = self.access.check(scope)
+            app = self.app
+        except ApiError as error:
+            app = await self.refuse(Request(scope), error)
+        await app(scope, receive, send)

@@ -11,13 +11,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from server import page
-from server.access import Access
+from server.access import Access, Guard
 from server.dialects import chat, completions, messages, openai, responses, tokens
 from server.errors import ApiError, hung_up
-from server.middleware import Guard
+from server.openapi import describe
 from server.reply import json_response
 from server.request_log import RequestLog
-from server.schema import describe
 from server.service import Service
 from server.settings import Settings
 

@@ -11,10 +11,10 @@ from starlette.responses import Response
 
 from scheduler.messages import Abort, Report, Submit
 from server.backlog import Backlog
-from server.body import Intake
 from server.errors import ApiError
 from server.events import GenerationRequest
 from server.generation import Dispatcher, Generation
+from server.intake import Intake
 from server.metrics import Metrics
 from server.model import ServedModel
 from server.reply import Reply, Writer

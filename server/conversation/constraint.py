@@ -122,9 +122,9 @@ class GrammarWriter:
             return None
         parts = []
         for name, own in properties.items():
-            parameter = Parameter(schema, name)
             if not isinstance(own, dict):
                 return None
+            parameter = Parameter(schema, name)
             if parameter.is_free_text:
                 value = self._text_through("</parameter>")
             elif parameter.is_word:

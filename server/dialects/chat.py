@@ -6,7 +6,7 @@ from msgspec import Raw, json
 from pydantic import AliasChoices, Field
 
 from scheduler.messages import MAX_TOP_LOGPROBS
-from server.body import Fields, parse
+from server.body import Fields
 from server.conversation.turns import Conversation, Effort, PastCall, Turn, arguments_object
 from server.dialects.conversations import MANY, Content, conversation_request, missing, text_of
 from server.dialects.openai import OpenAIFields, OpenAIWriter, finite
@@ -152,8 +152,7 @@ def _call(call: Call, arguments: str) -> dict[str, Any]:
 
 
 def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, ChatWriter]:
-    fields = parse(body, ChatFields)
-    model.check_name(fields.model)
+    fields = ChatFields.parse(body, model)
     if fields.top_logprobs and not fields.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     if fields.token_limit == 0:

@@ -7,7 +7,6 @@ from pydantic import Field, PlainValidator, field_validator
 
 from scheduler.messages import MAX_TOP_LOGPROBS
 from server import limits
-from server.body import parse
 from server.dialects.openai import OpenAIFields, OpenAIWriter, finite
 from server.errors import ApiError, unsupported
 from server.events import Event, Finish, GenerationRequest, Text, TokenLogprob
@@ -78,8 +77,7 @@ class CompletionWriter(OpenAIWriter):
 
 
 def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, CompletionWriter]:
-    fields = parse(body, CompletionFields)
-    model.check_name(fields.model)
+    fields = CompletionFields.parse(body, model)
     if fields.top_logprobs not in (0, fields.logprobs):
         raise unsupported("top_logprobs", instead="logprobs")
     choices = len(fields.prompts) * fields.n

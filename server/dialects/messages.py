@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pydantic import Field, PositiveInt
 
 from server import limits
-from server.body import Fields, parse
+from server.body import Fields
 from server.conversation.turns import Conversation, Effort, Function, PastCall, Turn, arguments_object, join_turns
 from server.dialects.blocks import Block, BlockWriter
 from server.dialects.conversations import (
@@ -126,7 +126,6 @@ class OutputConfig(Fields):
 
 
 class MessageFields(SamplingFields):
-    model: str | None = None
     system: Content = Field([])
     messages: Annotated[list[Message], MANY] = Field(min_length=1)
     tools: list[Tool] = Field([], max_length=limits.FUNCTIONS, fail_fast=True)
@@ -259,8 +258,7 @@ def error_body(error: ApiError) -> dict[str, Any]:
 
 
 def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, MessageWriter]:
-    fields = parse(body, MessageFields)
-    model.check_name(fields.model)
+    fields = MessageFields.parse(body, model)
     request = conversation_request(fields, model, fields.as_conversation(), fields.max_tokens, cut_to_context=True)
     unwanted = fields.thinking.type == "disabled" or fields.thinking.display == "omitted"
     hidden = unwanted and request.markup and request.markup.thinking
@@ -268,6 +266,5 @@ def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, Messa
 
 
 def count_tokens(body: bytes, model: ServedModel) -> dict[str, Any]:
-    fields = parse(body, MessageFields)
-    model.check_name(fields.model)
+    fields = MessageFields.parse(body, model)
     return {"input_tokens": len(model.encode_conversation(fields.as_conversation())[0])}

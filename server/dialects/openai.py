@@ -25,7 +25,6 @@ class StreamOptions(Fields):
 
 
 class OpenAIFields(SamplingFields):
-    model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     best_of: int | None = None

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import json
 from pydantic import Field, field_validator, model_validator
 
-from server.body import Fields, parse
+from server.body import Fields
 from server.conversation.turns import Conversation, Effort, PastCall, Turn, arguments_object, join_turns
 from server.dialects.blocks import Block, BlockWriter
 from server.dialects.conversations import MANY, Content, conversation_request, missing, text_of
@@ -74,7 +74,6 @@ class TextOptions(Fields):
 
 
 class ResponseFields(SamplingFields, ToolFields):
-    model: str | None = None
     input: Annotated[list[Item], MANY] = Field(min_length=1)
     instructions: str | None = None
     stream: bool = False
@@ -235,8 +234,7 @@ def _part(block: Block) -> dict[str, Any]:
 
 
 def translate(body: bytes, model: ServedModel) -> tuple[GenerationRequest, ResponseWriter]:
-    fields = parse(body, ResponseFields)
-    model.check_name(fields.model)
+    fields = ResponseFields.parse(body, model)
     if "message.output_text.logprobs" in fields.include:
         raise unsupported("include", "`message.output_text.logprobs`, which a chat's `logprobs` replaces,")
     if any(fields.reasoning.experimental.values()):

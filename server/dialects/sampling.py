@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from model_runner.settings import StartupError
 from scheduler.messages import Sampling
 from server import limits
-from server.body import Fields, explain
+from server.body import Fields, RequestFields, explain
 from server.dialects.lacking import refuse_lacking
 from server.dialects.structured import StructuredFields
 from server.errors import ApiError, context_exceeded
@@ -46,7 +46,7 @@ def model_defaults(model: ServedModel) -> Distribution:
         raise StartupError(f"the model's generation config: {explain(error).message}") from error
 
 
-class SamplingFields(Distribution, StructuredFields):
+class SamplingFields(RequestFields, Distribution, StructuredFields):
     n: int = Field(1, ge=1, le=limits.CHOICES)
     seed: int = Field(ANY_SEED, ge=-(2**63), lt=2**64)
     presence_penalty: float = Field(0.0, ge=-2, le=2)

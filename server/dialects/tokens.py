@@ -5,32 +5,29 @@ from typing import Any
 from pydantic import Field, StrictInt
 
 from server import limits
-from server.body import Fields, parse
+from server.body import RequestFields
 from server.dialects.chat import ChatFields
 from server.errors import ApiError
 from server.model import ServedModel
 
 
-class TokenizeFields(Fields):
-    model: str | None = None
+class TokenizeFields(RequestFields):
     prompt: str | None = None
     messages: Any = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
-class DetokenizeFields(Fields):
-    model: str | None = None
+class DetokenizeFields(RequestFields):
     tokens: list[StrictInt] = Field(max_length=limits.DETOKENIZED_TOKENS, fail_fast=True)
 
 
 def tokenize(body: bytes, model: ServedModel) -> dict[str, Any]:
-    fields = parse(body, TokenizeFields)
-    model.check_name(fields.model)
+    fields = TokenizeFields.parse(body, model)
     if (fields.prompt is None) == (fields.messages is None):
         raise ApiError("Give either `prompt` or `messages`.", "prompt")
     if fields.prompt is None:
-        tokens = model.encode_conversation(parse(body, ChatFields).as_conversation())[0]
+        tokens = model.encode_conversation(ChatFields.parse(body, model).as_conversation())[0]
     else:
         tokens = model.encode(fields.prompt, fields.add_special_tokens)
     names = list(map(model.prompter.vocabulary.name_of, tokens)) if fields.return_token_strs else None
@@ -38,7 +35,6 @@ def tokenize(body: bytes, model: ServedModel) -> dict[str, Any]:
 
 
 def detokenize(body: bytes, model: ServedModel) -> dict[str, Any]:
-    fields = parse(body, DetokenizeFields)
-    model.check_name(fields.model)
+    fields = DetokenizeFields.parse(body, model)
     model.check_tokens(fields.tokens, "tokens")
     return {"prompt": model.prompter.decode(fields.tokens)}

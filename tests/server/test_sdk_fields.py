@@ -8,7 +8,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
 from server.dialects.lacking import LACKING
-from server.schema import BODIES
+from server.openapi import BODIES
 from tests.server.calls import CHAT, COMPLETIONS, HI, refusal, rendered
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -26,7 +26,7 @@ CHANGE_NOTHING = {
     *("server_timeout_minutes", "service_tier", "speed", "storage_routing", "store", "stream_options", "user"),
     *("user_profile_id", "workspace_id"),
     # Options of features that are refused, and of a model's refusals, which are plain text here
-    *("background_options", "conversation", "fallback_credit_token", "fallbacks", "image", "max_tool_calls", "prompt"),
+    *("background_options", "fallback_credit_token", "fallbacks", "image", "max_tool_calls", "prompt"),
 }
 
 
