@@ -74,7 +74,7 @@ class Engine:
         if sequence := self._planner.sequences.get(id):
             self._planner.remove(sequence)
             for batch in self._in_flight:
-                batch.started = [started for started in batch.started if started.id != id]
+                batch.started.pop(id, None)
 
     def stats(self) -> Stats:
         stats = self._planner.stats()
@@ -113,7 +113,7 @@ class Engine:
 
     def _finish_oldest(self, started: list[Started], outputs: list[Output]) -> float:
         batch, result = self._in_flight.popleft(), self._runner.result()
-        started += batch.started
+        started += batch.started.values()
         self._take_results(batch, result, outputs)
         streams = len(batch.streams)
         self._planner.pacer.observe(streams, batch.plan.chunks[streams:], result.seconds)

@@ -51,7 +51,7 @@ class Logprob(Struct, frozen=True, array_like=True):
     top: list[tuple[int, float]]  # the likeliest tokens first; the lower id wins a tie
 
 
-class Output(Struct, frozen=True, array_like=True, omit_defaults=True):
+class Output(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """What one step added to a sequence."""
 
     id: int

@@ -18,6 +18,11 @@ def first_page_read(position: int, window: int | None) -> int:
     return 0 if window is None else max(position - window + 1, 0) // PAGE_TOKENS
 
 
+def shareable(tokens: int) -> int:
+    """How many of this many computed tokens a hit can supply."""
+    return tokens if tokens % PAGE_TOKENS >= MIN_SHARED_TOKENS else tokens - tokens % PAGE_TOKENS
+
+
 class Hit(Struct, frozen=True):
     """The start of a sequence that the cache can supply."""
 
@@ -41,21 +46,21 @@ class PageTables:
     def find(self, sequence: Sequence, limit: int) -> Hit:
         """The longest start, of at most `limit` tokens, for which every group has the pages that it still reads."""
         found: list[list[int]] = [[] for _ in self._windows]
-        last_missing = [-1] * len(found)
+        earliest = 0  # from which position on no group reads a page that is missing
         best: tuple[int, list[int]] = (0, [])
         for index in range(limit // PAGE_TOKENS + 1):
             start, parent, tokens = index * PAGE_TOKENS, sequence.hash_before(index), sequence.page_bytes(index, limit)
             matches = [self.pool.closest((group, parent), tokens) for group in range(len(found))]
             common = min(min(matches)[0], PAGE_TOKENS - 1)
-            if self._can_resume(start, last_missing):
-                best = (start, [])
-            if common >= MIN_SHARED_TOKENS and self._can_resume(start + common, last_missing):
+            if common >= MIN_SHARED_TOKENS and start + common >= earliest:
                 best = (start + common, [page for _, page in matches])
-            for group, (count, page) in enumerate(matches):
-                found[group].append(page)
+            elif start >= earliest:
+                best = (start, [])
+            for pages, window, (count, page) in zip(found, self._windows, matches, strict=True):
+                pages.append(page)
                 if count < PAGE_TOKENS:
-                    last_missing[group] = index
-            if not self._can_resume(limit, last_missing):
+                    earliest = max(earliest, limit + 1 if window is None else start + PAGE_TOKENS + window - 1)
+            if earliest > limit:
                 break
         length, sources = best
         firsts = self._firsts(length)
@@ -64,12 +69,6 @@ class PageTables:
 
     def _firsts(self, position: int) -> list[int]:
         return [first_page_read(position, window) for window in self._windows]
-
-    def _can_resume(self, position: int, last_missing: list[int]) -> bool:
-        return all(
-            missing < first_page_read(position, window)
-            for missing, window in zip(last_missing, self._windows, strict=True)
-        )
 
     def pages_to_admit(self, sequence: Sequence, hit: Hit) -> int:
         idle = sum(page >= 0 and not self.pool.references[page] for table in hit.tables for page in table)
@@ -111,7 +110,7 @@ class PageTables:
         self._publish(sequence, min(sequence.planned, len(sequence.tokens)))
 
     def _publish(self, sequence: Sequence, limit: int) -> None:
-        for index in range(sequence.published, pages_for(limit - MIN_SHARED_TOKENS + 1) if self._shared else 0):
+        for index in range(sequence.published, pages_for(shareable(limit)) if self._shared else 0):
             parent, tokens = sequence.hash_before(index), sequence.page_bytes(index, limit)
             for group, table in enumerate(sequence.tables):
                 self.pool.publish((group, parent), tokens, table[index])

@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from msgspec import Struct, structs
 
+from scheduler.following import Leaders
 from scheduler.messages import Started, Stats
 from scheduler.pacing import Pacer
-from scheduler.page_tables import MIN_SHARED_TOKENS, PageTables
+from scheduler.page_tables import PageTables, shareable
 from scheduler.plan import PAGE_TOKENS, Admission, Capacity, Chunk, StepPlan, TokenWrite
-from scheduler.sequence import Sequence, common_tokens
+from scheduler.sequence import Sequence
 from scheduler.waiting import WaitingQueue
 
 READERS_AHEAD = 16  # prompts admitted even when a step cannot read them all, so that short ones can pass long ones
@@ -21,7 +22,7 @@ class Batch(Struct):
     plan: StepPlan
     streams: list[Sequence] = []
     readers: list[Sequence] = []
-    started: list[Started] = []
+    started: dict[int, Started] = {}  # by id
     drafts: dict[Sequence, list[int]] = {}  # the tokens after a stream's last, which its chunk checks
     draft_seconds: float = 0.0
     # For each constrained sequence that samples here, the masks of as many of its rows as can be used.
@@ -38,7 +39,7 @@ class Planner:
         self.readers: dict[Sequence, None] = {}  # running, with known tokens still to compute
         self.streams: dict[Sequence, None] = {}  # running, one new token a step
         self.on_release: Callable[[Sequence], None] | None = None  # told of each sequence that gives up its slot
-        self._leaders: dict[Sequence, Sequence] = {}  # for each sequence that waits for another's prompt, that other
+        self._leader_of: dict[Sequence, Sequence] = {}  # for each sequence that waits for another's prompt
         self._capacity = capacity
         # Every running sequence must be able to get a row in every step.
         self._free_slots = list(reversed(range(min(capacity.slots, capacity.step_tokens))))
@@ -56,13 +57,13 @@ class Planner:
             self.readers.pop(sequence, None)
             self.streams.pop(sequence, None)
             self._free_slots.append(sequence.slot)
-            self.queue.running[sequence.request.caller] -= 1
+            self.queue.count_running(sequence, -1)
             self.pages.release(sequence)
             if self.on_release:
                 self.on_release(sequence)
             self._wake_followers(sequence)
-        elif sequence in self._leaders:
-            del self._leaders.pop(sequence).followers[sequence]
+        elif sequence in self._leader_of:
+            del self._leader_of.pop(sequence).followers[sequence]
         else:
             self.queue.remove(sequence)
 
@@ -130,7 +131,7 @@ class Planner:
         if not self.queue or not running or self._capacity.own_cache_chunk:
             return
         first, [(largest, held)] = self.queue.first(), running.most_common(1)
-        kept_out = len(self._free_slots) <= len(self._leaders) or self._lacks_pages(first)
+        kept_out = len(self._free_slots) <= len(self._leader_of) or self._lacks_pages(first)
         # With a difference of one, the two would only trade places for ever.
         if kept_out and held >= running[first.request.caller] + 2:
             newest_first = reversed([*self.streams, *self.readers])
@@ -146,9 +147,10 @@ class Planner:
 
     def _admit(self, batch: Batch) -> None:
         unread, examined = sum(reader.unread for reader in self.readers), 0
+        leaders = Leaders(self.readers)
         while (
             self.queue
-            and len(self._free_slots) > len(self._leaders)  # a follower keeps its claim to a slot
+            and len(self._free_slots) > len(self._leader_of)  # a follower keeps its claim to a slot
             and examined < ADMITTED_TOKENS
             and (len(self.readers) < READERS_AHEAD or unread < self._capacity.step_tokens)
         ):
@@ -156,10 +158,14 @@ class Planner:
             if self._lacks_pages(sequence):
                 return
             self._blocked = None
-            examined += len(sequence.tokens)
             sequence.first_output = len(sequence.scores) if sequence.scoring else len(sequence.tokens) - 1
+            # Turns of one conversation that arrive together follow each other, and need not search the cache each time.
+            if (awaited := shareable(sequence.awaited)) and self._follow(sequence, awaited, leaders):
+                examined += sequence.awaited - awaited
+                continue
+            examined += len(sequence.tokens)
             hit = self.pages.find(sequence, sequence.first_output)
-            if self._follow(sequence, hit.tokens):
+            if self._follow(sequence, hit.tokens, leaders):
                 continue
             pages = self.pages.pages_to_admit(sequence, hit)
             if pages > self.pages.unpromised:
@@ -168,43 +174,30 @@ class Planner:
             self.queue.remove(sequence)
             self.readers[sequence] = None
             sequence.slot = self._free_slots.pop()
-            self.queue.running[sequence.request.caller] += 1
+            self.queue.count_running(sequence, 1)
             self.pages.attach(sequence, hit, batch.plan)
+            leaders.add(sequence)
             _write_admission(sequence, batch.plan)
             unread += sequence.unread
             if not sequence.started:
                 sequence.started = True
-                batch.started.append(Started(sequence.id, hit.tokens))
+                batch.started[sequence.id] = Started(sequence.id, hit.tokens)
 
-    def _follow(self, sequence: Sequence, cached: int) -> bool:
+    def _follow(self, sequence: Sequence, cached: int, leaders: Leaders) -> bool:
         """Set a sequence aside if a reader is about to compute the tokens that it needs next."""
-        stop, index = cached + MIN_SHARED_TOKENS, cached // PAGE_TOKENS
-        if stop > sequence.first_output or self._capacity.own_cache_chunk:
+        if self._capacity.own_cache_chunk or not (found := leaders.find(sequence, cached)):
             return False
-        wanted = sequence.tokens[cached:stop]
-        for leader in self.readers:
-            if leader.tokens[cached:stop] != wanted or leader.hash_before(index) != sequence.hash_before(index):
-                continue
-            shared = _common_start(sequence, leader, index, min(sequence.first_output, leader.end))
-            if shared >= max(cached, leader.planned) + MIN_SHARED_TOKENS:
-                self.queue.remove(sequence)
-                self._leaders[sequence] = leader
-                leader.followers[sequence] = shared
-                return True
-        return False
+        leader, shared = found
+        self.queue.remove(sequence)
+        self._leader_of[sequence] = leader
+        leader.followers[sequence] = sequence.awaited = shared
+        return True
 
     def _wake_followers(self, leader: Sequence) -> None:
         for follower, position in list(leader.followers.items()):
             if position <= leader.planned or not leader.live:
-                del leader.followers[follower], self._leaders[follower]
+                del leader.followers[follower], self._leader_of[follower]
                 self.queue.push(follower)
-
-
-def _common_start(first: Sequence, second: Sequence, index: int, limit: int) -> int:
-    """How many of the first `limit` tokens agree, given that the pages before `index` do."""
-    while (count := common_tokens(first.page_bytes(index, limit), second.page_bytes(index, limit))) == PAGE_TOKENS:
-        index += 1
-    return index * PAGE_TOKENS + count
 
 
 def _write_admission(sequence: Sequence, plan: StepPlan) -> None:

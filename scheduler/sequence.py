@@ -15,6 +15,7 @@ class Sequence:
 
     __slots__ = (
         "_hashes",
+        "awaited",
         "constraint",
         "end",
         "first_held",
@@ -55,6 +56,7 @@ class Sequence:
         self.planned = 0  # positions below this hold keys and values once the launched plans have run
         self.first_output = 0  # the first position whose result is needed
         self.followers: dict[Sequence, int] = {}  # who waits for this prompt to be computed, and up to where
+        self.awaited = 0  # up to where it last waited for another
 
         self.tables: list[list[int]] = []  # one for each group of layers
         self.first_held: list[int] = []  # for each table, the entries before this one were given back

@@ -64,7 +64,8 @@ class ModelDrafter(ABC):
     def _rate_going_on(self, round: Round, drafts: list[Draft], active: list[Draft], seconds: float) -> float:
         if not active:
             return 0.0
-        chances = {draft.sequence: draft.chances.copy() for draft in drafts if draft.tokens or draft in active}
+        chances = {draft.sequence: draft.chances for draft in drafts if draft.tokens}
+        chances |= {draft.sequence: draft.chances.copy() for draft in active}
         best = 0.0
         for steps in range(1, LOOKAHEAD + 1):
             for draft in active:

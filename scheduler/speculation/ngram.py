@@ -1,5 +1,7 @@
 """Drafts by finding the latest tokens earlier in the sequence, and copying what followed them."""
 
+import sys
+from array import array
 from bisect import bisect_right
 
 from scheduler.sequence import Sequence
@@ -10,35 +12,34 @@ GRAM_SIZES = (1, 2, 4)
 MATCH_LENGTHS = (1, 2, 3, 4, 6, 9, 14, 24)  # acceptance is measured apart for matches from each of these lengths
 MOST_DRAFTS = 15
 LEAST_CHANCE = 0.05
-INDEXED_PER_STEP = 8192  # tokens, for all streams together, so that long prompts do not stall a step
+UTF_32 = "utf-32-le" if sys.byteorder == "little" else "utf-32-be"
 
 
-class _Index:
-    """For each short run of tokens, the position just after its latest occurrence."""
+class _History:
+    """A sequence's tokens as a string, one character each, which `rfind` searches far faster than attention reads them.
+
+    An index would take some 200 bytes a token, even for choices that share their prompt's pages.
+    """
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
-        self._after: dict[int, int] = {}  # by the run's hash; a collision only gives a poor match
-        self._indexed = 0
+        self._text = ""
         self._distance = 0  # back to the text that was copied last
-
-    def extend(self, most: int) -> int:
-        """Index up to `most` more tokens, never the last, which would only match itself. Returns how many."""
-        start, stop = self._indexed, min(self._indexed + most, len(self._tokens) - 1)
-        for size in GRAM_SIZES:
-            first = max(start + 1, size)
-            columns = [self._tokens[first - back : max(stop + 1 - back, 0)] for back in range(size, 0, -1)]
-            self._after.update(zip(map(hash, zip(*columns, strict=False)), range(first, stop + 1), strict=False))
-        self._indexed = stop
-        return stop - start
 
     def match(self) -> tuple[int, int]:
         """The length of the best match for the latest tokens, and how far back it is."""
-        tokens, end = self._tokens, len(self._tokens)
+        # Ids that are not characters all become one, which at worst gives a poor match.
+        self._text += array("I", self._tokens[len(self._text) :]).tobytes().decode(UTF_32, "replace")
+        text, distances = self._text, []
+        stop = len(text) - 1
+        # A longer run ends no later than the latest shorter one, so together these pass over the text once.
+        for size in GRAM_SIZES:
+            if (start := text.rfind(text[-size:], 0, stop)) < 0:
+                break
+            stop = start + size
+            distances.append(len(text) - stop)
         # Stay with the text that was being copied unless another matches better.
-        distances = [self._distance]
-        distances += [end - self._after.get(hash(tuple(tokens[-size:])), end) for size in reversed(GRAM_SIZES)]
-        self._distance = max(dict.fromkeys(distances), key=self._match_length)
+        self._distance = max(dict.fromkeys([self._distance, *reversed(distances)]), key=self._match_length)
         return self._match_length(self._distance), self._distance
 
     def _match_length(self, distance: int) -> int:
@@ -51,17 +52,14 @@ class _Index:
 
 class NgramDrafter:
     def __init__(self) -> None:
-        self._indexes: dict[Sequence, _Index] = {}
+        self._histories: dict[Sequence, _History] = {}
         self._acceptance = [Acceptance(prior=length / (length + 3)) for length in MATCH_LENGTHS]
 
     def draft(self, round: Round, length: int | None) -> None:
-        indexable = INDEXED_PER_STEP
         for sequence in round.streams:
-            if sequence not in self._indexes:
-                self._indexes[sequence] = _Index(sequence.tokens)
-            index = self._indexes[sequence]
-            indexable -= index.extend(indexable)
-            matched, distance = index.match()
+            if sequence not in self._histories:
+                self._histories[sequence] = _History(sequence.tokens)
+            matched, distance = self._histories[sequence].match()
             if matched < (2 if length else 1):
                 continue
             draft = Draft(sequence)
@@ -74,4 +72,4 @@ class NgramDrafter:
             round.offer(draft)
 
     def forget(self, sequence: Sequence) -> None:
-        self._indexes.pop(sequence, None)
+        self._histories.pop(sequence, None)

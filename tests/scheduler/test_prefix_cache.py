@@ -1,6 +1,7 @@
 import pytest
 
 from scheduler import planner
+from scheduler.page_tables import PageTables
 from tests.scheduler.simulation import Simulation, text
 
 OTHER = [77]  # in no text
@@ -60,6 +61,17 @@ def test_requests_that_arrive_together_compute_their_prefix_once(changes):
             simulation.submit(text(0, 300) + [100 + other] * 30, 1, choice=choice)
     simulation.finish()
     assert simulation.runner.rows == 300 + 4 * 30 + 4 * 2
+
+
+@pytest.mark.parametrize("growth", [64, 45])
+def test_turns_that_arrive_together_are_computed_once_with_few_searches(growth, monkeypatch):
+    searches, find = [], PageTables.find
+    monkeypatch.setattr(PageTables, "find", lambda *arguments: searches.append(1) or find(*arguments))
+    simulation = Simulation.of()
+    for turn in range(1, 16):
+        simulation.submit(text(0, growth * turn), 1)
+    simulation.finish()
+    assert simulation.runner.rows < 15 * growth + 30 and len(searches) <= 2 * 15
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():
