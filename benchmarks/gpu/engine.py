@@ -5,18 +5,39 @@ import statistics
 import subprocess
 import sys
 import time
+from typing import Literal
+
+import torch
 
 from benchmarks import client, servers
-from benchmarks.gpu.loads import Load
+from benchmarks.gpu.ceilings import ceilings
+from benchmarks.gpu.loads import HTTP_LOAD, LOADS, QUANTIZED_LOADS, Load
 from benchmarks.workloads import Chat, Workload
+from model_runner.copies import BYTES_PER_WEIGHT
+from model_runner.families import read_architecture
+from model_runner.gpu.card import find_card
+from model_runner.load import load_runner
 from model_runner.runner import ModelRunner
+from model_runner.settings import RunnerSettings
 from scheduler.engine import Engine
 from scheduler.messages import Sampling, Submit
 
 SETTLING_SECONDS = 0.3  # the driver averages over a sixth of a second
 
 
-def output_rate(runner: ModelRunner, load: Load) -> float:
+def alone(folder: str, scheme: Literal["int8", "int4", "fp8"] | None = None) -> None:
+    if scheme == "fp8" and not find_card(torch.device("cuda")).fp8:
+        return
+    card, model = ceilings(), read_architecture(folder)
+    print(f"{torch.cuda.get_device_name()}: {card['bandwidth'] / 1e12:.2f} TB/s, {card['peak'] / 1e12:.0f} TFLOP/s")
+    torch.cuda.empty_cache()
+    runner = load_runner(RunnerSettings(folder, load_format="dummy", quantization=scheme))
+    for load in QUANTIZED_LOADS if scheme else LOADS:
+        rate, limit = _output_rate(runner, load), load.limit(model, **card, weight_size=BYTES_PER_WEIGHT[scheme])
+        load.show(scheme or "tokenmill", rate, f"{rate / limit:.0%} of the limit of {limit:,.0f}")
+
+
+def _output_rate(runner: ModelRunner, load: Load) -> float:
     engine, written = Engine(runner), 0
     sampling = Sampling(temperature=0.8, top_k=40, top_p=0.95) if load.sampled else Sampling()
     prompts = load.prompts(runner.info.vocabulary)
@@ -32,8 +53,9 @@ def output_rate(runner: ModelRunner, load: Load) -> float:
     return written / (time.perf_counter() - started)
 
 
-def over_http(folder: str, streams: int, tokens: int) -> dict[str, float]:
+def over_http(folder: str) -> None:
     """The idle share is the driver's count of time with no kernel running, taken while every stream is decoding."""
+    streams, tokens = HTTP_LOAD.streams, HTTP_LOAD.written
     command = (sys.executable, "-m", "server", "serve", folder, "--load-format", "dummy", "--port")
     chats = [Chat((f"{number:04} " * 25,), tokens) for number in range(streams)]
     started = time.perf_counter()
@@ -42,11 +64,9 @@ def over_http(folder: str, streams: int, tokens: int) -> dict[str, float]:
         busy: list[tuple[float, int]] = []
         replies = asyncio.run(_watched(url, folder, Workload(chats, streams, {"ignore_eos": True}), busy))
     first, last = max(reply.arrivals[0] for reply in replies), min(reply.arrivals[-1] for reply in replies)
-    return {
-        "seconds to ready": ready,
-        "idle percent": 100 - statistics.mean(share for at, share in busy if first + SETTLING_SECONDS < at < last),
-        "output tokens/s": streams * tokens / (max(reply.arrivals[-1] for reply in replies) - replies[0].sent),
-    }
+    idle = 100 - statistics.mean(share for at, share in busy if first + SETTLING_SECONDS < at < last)
+    rate = streams * tokens / (max(reply.arrivals[-1] for reply in replies) - replies[0].sent)
+    HTTP_LOAD.show("over HTTP", rate, f"the card idle for {idle:.1f}%, ready in {ready:.1f} s")
 
 
 async def _watched(url: str, model: str, workload: Workload, busy: list[tuple[float, int]]) -> list[client.Reply]:

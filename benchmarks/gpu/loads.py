@@ -16,9 +16,10 @@ class Load:
     sampled: bool = False
     decoding_only: bool = False  # whether the clock starts at the first token
 
-    def __str__(self) -> str:
+    def show(self, name: str, rate: float, remark: str) -> None:
         notes = ", top-k and top-p" * self.sampled + ", after the prompt" * self.decoding_only
-        return f"{self.streams} x ({self.read} in, {self.written} out){notes}"
+        load = f"{self.streams} x ({self.read} in, {self.written} out){notes}"
+        print(f"{name:<16}{load:<42}{rate:8,.0f} tokens/s  {remark}".rstrip(), flush=True)
 
     def prompts(self, vocabulary: int) -> list[list[int]]:
         rng = random.Random(repr(self))
@@ -37,13 +38,8 @@ class Load:
         return self.streams * self.written / seconds
 
 
-SINGLE, SHORT, LONG = Load(1, 128, 256), Load(1024, 128, 128), Load(128, 2048, 128)
-LOADS = (
-    SINGLE,
-    Load(1, 128, 256, sampled=True),
-    Load(1, 32768, 64, decoding_only=True),
-    Load(32, 128, 128),
-    SHORT,
-    LONG,
-)
-QUANTIZED_LOADS = (SINGLE, Load(32, 128, 128))
+SINGLE, FEW, SHORT, LONG = Load(1, 128, 256), Load(32, 128, 128), Load(1024, 128, 128), Load(128, 2048, 128)
+LOADS = (SINGLE, Load(1, 128, 256, sampled=True), Load(1, 32768, 64, decoding_only=True), FEW, SHORT, LONG)
+QUANTIZED_LOADS = (SINGLE, FEW)
+PEER_LOADS = (SINGLE, SHORT, LONG)
+HTTP_LOAD = Load(256, 128, 400)

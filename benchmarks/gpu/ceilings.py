@@ -1,4 +1,4 @@
-"""Timing on the card, and the two ceilings that every figure is set beside."""
+"""The two rates of a card from which every limit is worked out."""
 
 import statistics
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 
-def seconds(run: Callable[[], object], repeats: int = 5) -> float:
+def _seconds(run: Callable[[], object], repeats: int = 5) -> float:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     run()
     events[0].record()
@@ -22,6 +22,6 @@ def ceilings() -> dict[str, float]:
     source = torch.randn(1 << 29, device="cuda")
     target, matrix = torch.empty_like(source), torch.randn(8192, 8192, device="cuda").bfloat16()
     return {
-        "bandwidth": 2 * source.nbytes / seconds(lambda: target.copy_(source)),
-        "peak": 2 * 8192**3 / seconds(lambda: matrix @ matrix.T),
+        "bandwidth": 2 * source.nbytes / _seconds(lambda: target.copy_(source)),
+        "peak": 2 * 8192**3 / _seconds(lambda: matrix @ matrix.T),
     }
