@@ -1,7 +1,6 @@
 """The child process: a scheduler and a runner, driven over the socket that it inherits."""
 
 import ctypes
-import gc
 import os
 import select
 import signal
@@ -16,6 +15,7 @@ from typing import Any
 from model_runner.settings import RunnerSettings, StartupError
 from scheduler.engine import Engine
 from scheduler.messages import Abort, Report
+from server.collector import calm_collector
 from server.grammar.matcher import Matchers
 from server.wire import FrameReader, Loaded, LoadFailed, ToEngine, frame
 
@@ -63,7 +63,7 @@ def run(channel: Channel, load: Callable[[RunnerSettings, Callable[[str], None]]
             channel.send(LoadFailed(str(error)))
             return
         engine = Engine(runner, runner.speculation, Matchers(Path(settings.folder), runner.info.vocabulary).start)
-        gc.freeze()  # or a full collection walks all of torch in the middle of a step
+        calm_collector()
         channel.send(Loaded(runner.info))
         while True:
             for commands in channel.receive(wait=not engine.busy):

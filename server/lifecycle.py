@@ -1,7 +1,6 @@
 """The HTTP process from start to end. It answers while the model loads, and ends when the engine does."""
 
 import asyncio
-import gc
 import os
 import signal
 import socket
@@ -20,6 +19,7 @@ from model_runner.settings import StartupError
 from server.access import Access
 from server.app import create_app
 from server.backlog import Backlog
+from server.collector import calm_collector
 from server.connection import Connection
 from server.dialects.sampling import model_defaults
 from server.download import find_model
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from server.prompter import Prompter
 
 KEEP_ALIVE_SECONDS = 90  # longer than clients and proxies keep an idle connection, so that they close it first
-YOUNG_OBJECTS = 5000  # more than a step's outputs, which would set off collections that walk every open stream
 LAST_WRITE_SECONDS = 3  # how long a client that has stopped reading can delay the exit
 
 
@@ -95,8 +94,7 @@ async def _serve(settings: Settings, listener: socket.socket, engine: EngineClie
     async def run_model() -> None:
         try:
             service.model = await _load(settings, engine)
-            gc.freeze()
-            gc.set_threshold(YOUNG_OBJECTS)
+            calm_collector()
             _announce(service.model, listener)
             reason = await engine.failure(settings.stall_seconds)
             service.dispatcher.close(ApiError(f"The server failed: {reason}.", code="engine_failed", status=503))
