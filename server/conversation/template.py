@@ -47,7 +47,7 @@ class ChatTemplate:
             self.own_format = self._format_of_probe()
         self._knows_parallel = bool(self._try([QUESTION, Turn("assistant", calls=[PROBE_CALL] * 2)]))
 
-    def _try(self, turns: list[Turn], **variables: Any) -> str:
+    def _try(self, turns: list[Turn], /, **variables: Any) -> str:
         try:
             return self._renderer.render(self._messages(turns), **variables)
         except ApiError:
@@ -77,11 +77,6 @@ class ChatTemplate:
     def _efforts(self) -> list[str]:
         return [effort for effort in EFFORTS if self._try([QUESTION], reasoning_effort=effort)] or list(EFFORTS)
 
-    @cached_property
-    def _can_keep_thinking(self) -> bool:
-        answer = Turn("assistant", "Probe-answer", "Probe-thought")
-        return answer.reasoning in self._try([QUESTION, answer, QUESTION], enable_thinking=True, **KEEP_THINKING)
-
     def render(self, conversation: Conversation) -> tuple[str, Markup]:
         """The prompt, and the markup to expect in the reply."""
         tags, (*earlier, last), tools = self.thinking, conversation.turns, conversation.tools
@@ -109,11 +104,12 @@ class ChatTemplate:
 
     def _text(self, conversation: Conversation) -> str:
         turns, functions = results_in_order(conversation.turns), conversation.tools.described
+        variables = self._variables(conversation)
         if self.thinking:
             whole = len(turns) - conversation.continue_final
             turns[:whole] = [thinking_apart(turn, self.thinking) for turn in turns[:whole]]
         if conversation.past_thinking is not None:
-            self._choose_past_thinking(turns, conversation.past_thinking)
+            self._choose_past_thinking(turns, conversation.past_thinking, variables)
         if not self._knows_developer:
             turns = [replace(turn, role="system") if turn.role == "developer" else turn for turn in turns]
         if not self._knows_repeats:
@@ -127,14 +123,16 @@ class ChatTemplate:
             tools=list(map(as_tool, functions)) if functions and self.own_format else None,
             add_generation_prompt=conversation.add_generation_prompt and not conversation.continue_final,
             continue_final_message=conversation.continue_final,
-            **self._variables(conversation),
+            **variables,
         )
 
-    def _choose_past_thinking(self, turns: list[Turn], keep: bool) -> None:
+    def _choose_past_thinking(self, turns: list[Turn], keep: bool, variables: dict[str, Any]) -> None:
         past = max((place for place, turn in enumerate(turns) if turn.role == "user"), default=0)
         if not keep:
             turns[:past] = [replace(turn, reasoning="") for turn in turns[:past]]
-        elif any(turn.reasoning for turn in turns[:past]) and not self._can_keep_thinking:
+            return
+        probe = [QUESTION, Turn("assistant", "Probe-answer", "Probe-thought"), QUESTION]
+        if any(turn.reasoning for turn in turns[:past]) and "Probe-thought" not in self._try(probe, **variables):
             what = "This model's chat template drops earlier thinking, so a `reasoning.context` of `all_turns`"
             raise unsupported("reasoning.context", what, instead="auto")
 

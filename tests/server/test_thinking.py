@@ -76,9 +76,9 @@ def test_reasoning_context_chooses_the_past_thinking(model):
     assert thoughts_shown(model, "current_turn") == ["Current"]
 
 
-@pytest.mark.parametrize("name", ["qwen3"])
-def test_all_turns_is_refused_only_where_thinking_would_be_lost(model):
-    assert thoughts_shown(model, "auto") == thoughts_shown(model, "all_turns", earlier="") == ["Current"]
+@pytest.mark.parametrize("name, shown", [("qwen3", ["Current"]), ("laguna_v3", [])])
+def test_all_turns_is_refused_only_where_thinking_would_be_lost(model, shown):
+    assert thoughts_shown(model, "auto") == thoughts_shown(model, "all_turns", earlier="") == shown
     with pytest.raises(ApiError, match="drops earlier thinking") as refused:
         thoughts_shown(model, "all_turns")
     assert (refused.value.param, refused.value.code) == ("reasoning.context", "unsupported_parameter")

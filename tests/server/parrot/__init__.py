@@ -5,4 +5,4 @@ With $PARROT_SCRIPTS set to a folder, it says the tokens in the file that is nam
 Where a grammar forbids its token, it says the lowest one that is allowed.
 """
 
-FAILING_SEED = 2**63  # the model fails on a request with this seed
+FAILING_SEED = 31_415_926_535  # the model fails on a request with this seed
