@@ -1,6 +1,7 @@
 """Compiles what models would launch on a card that is not here: python -m tests.gpu.ahead_of_time CARD [MODEL ...]
 
-With no models named it takes every variant of every one, which is slow.
+"tiles" stands for a product with every tile of the tables, in every format. With models named, products that share a
+tile and a format are compiled once. With none it takes every variant of every model, and the tiles, which is slow.
 A process of its own, since Triton chooses between compiling and interpreting when it is imported.
 """
 
@@ -8,6 +9,7 @@ import json
 import re
 import sys
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -17,9 +19,13 @@ from triton.backends.compiler import GPUTarget
 from model_runner.architecture import Architecture, Mixture, Rotary, group_layers
 from model_runner.backend import Expert, Weights
 from model_runner.decoder import Decoder, Layer, Mlp
-from model_runner.gpu import backend
+from model_runner.gpu import backend, tiles
 from model_runner.gpu.card import Card
 from model_runner.gpu.launch import compile_all
+from model_runner.gpu.matmul import Matrix, multiply
+from model_runner.gpu.panel_matmul import Routes, multiply_panels
+from model_runner.gpu.panels import pack_panels
+from model_runner.gpu.step import Rows
 from model_runner.quantize import BITS, GROUPS
 from model_runner.settings import RunnerSettings
 from model_runner.slots import SlotTables
@@ -52,19 +58,37 @@ MODELS = {
     "experts": (MIXTURE, 16, {}),
     "experts, int4": (MIXTURE, 4096, {"quantization": "int4"}),
 }
+blank = partial(torch.empty, device="meta")
 
 
 def weights(outputs, inputs, scheme):
+    """With no values, which would only take time to pack."""
     if not scheme:
-        return Weights(torch.empty(outputs, inputs, dtype=torch.bfloat16))
+        return Weights(blank(outputs, inputs, dtype=torch.bfloat16))
     group = GROUPS[BITS[scheme]]
-    codes, scales = torch.empty(outputs, inputs, dtype=torch.uint8), torch.empty(outputs, inputs // group)
+    codes, scales = blank(outputs, inputs, dtype=torch.uint8), blank(outputs, inputs // group)
     if scheme == "fp8":
         return Weights(codes.view(torch.float8_e4m3fn), None, scales, None, 8, group)
     return Weights(codes, None, scales, scales, BITS[scheme], group)
 
 
+def products_with_every_tile(card):
+    size, experts = 4096, MIXTURE.mixture.experts
+    x, counts = blank(size, size, dtype=torch.bfloat16), blank(experts, dtype=torch.int32)
+    routes = Routes(blank(size, experts, dtype=torch.int32), None)
+    # What a product stores decides how many stages fit: a gated half, 16 bits, or float32.
+    for out, activation in ((x.new_empty(size, size // 2), "silu"), (x, None), (x.float(), None)):
+        for tile in tiles.dense_tiles(card, out.nbytes / x.numel()):
+            yield multiply(card, Rows(x, counts), Matrix(x, None), out, activation, tile)
+    for scheme in (None, "int8", "int4", *["fp8"] * card.fp8):  # only experts are 16-bit panels
+        matrix = pack_panels(weights(size if scheme else size * experts, size, scheme), torch.bfloat16)
+        for tile in tiles.panel_tiles(card, matrix.bits):
+            yield multiply_panels(card, x, counts, matrix, x, None, None if scheme else routes, tile)
+
+
 def launches(card, name):
+    if name == "tiles":
+        return products_with_every_tile(card)
     model, rows, flags = MODELS[name]
     hidden, queries, scheme = model.hidden, model.heads * model.head_size, flags.get("quantization")
     backend.find_card = lambda _: card
@@ -98,26 +122,31 @@ def pretend(card):
     triton.runtime.driver.set_active(driver)
 
 
+def tile_of(launch):
+    return [launch._constants[name] for name in ("ROWS", "COLUMNS", "DEPTH") if "DEPTH" in launch._constants]
+
+
 def essence(launch):
     """What sets a variant's inner loop and its shared memory."""
     constants = launch._constants
-    if "BITS" in constants and "SPLITS" in constants:
-        return constants["ROWS"], constants["BITS"], launch._arguments[1].dtype, constants["EXPERTS"]
-    if "PERSISTENT" in constants:
-        return *(constants[name] for name in ("ROWS", "COLUMNS", "DEPTH", "ENGINE_WRITES", "num_stages")), "dense"
-    return launch.variant
+    if not (tile := tile_of(launch)):
+        return launch.variant
+    options = [constants.get(name) for name in ("num_stages", "PERSISTENT", "ENGINE_WRITES", "BITS", "EXPERTS")]
+    return *tile, *options, getattr(launch._arguments[1], "dtype", None)
 
 
 def main():
     card = CARDS[sys.argv[1]]
-    names = sys.argv[2:] or [name for name in MODELS if card.fp8 or name != "fp8"]
+    names = sys.argv[2:] or [name for name in ("tiles", *MODELS) if card.fp8 or name != "fp8"]
     pretend(card)
     kind = essence if sys.argv[2:] else lambda launch: launch.variant
     variants = {kind(launch): launch for name in names for launch in launches(card, name)}
     compile_all(variants.values(), 2)
-    for kernel in (launch.compile() for launch in variants.values()):
+    for launch in variants.values():
+        kernel = launch.compile()
         steps = sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\b", kernel.asm["ptx"])))
-        print(json.dumps({"name": kernel.name, "spare": card.shared_bytes - kernel.metadata.shared, "steps": steps}))
+        spare = card.shared_bytes - kernel.metadata.shared
+        print(json.dumps({"name": kernel.name, "tile": tile_of(launch), "spare": spare, "steps": steps}))
 
 
 if __name__ == "__main__":
