@@ -105,6 +105,6 @@ def group_layers(layers: list[tuple[Rotary | None, int | None]]) -> tuple[Attent
     groups: dict[tuple[int | None, int], int] = {}
     grouped = []
     for index, (rotary, window) in enumerate(layers):
-        batch, depth = divmod(windows[:index].count(window), size)
-        grouped.append(Attention(rotary, window, groups.setdefault((window, batch), len(groups)), depth))
+        nth, depth = divmod(windows[:index].count(window), size)
+        grouped.append(Attention(rotary, window, groups.setdefault((window, nth), len(groups)), depth))
     return tuple(grouped)

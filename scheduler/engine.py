@@ -9,7 +9,7 @@ from msgspec import structs
 from scheduler.constraint import Constraint, ConstraintError, row_mask
 from scheduler.messages import Failed, Output, Report, Started, Stats, Submit
 from scheduler.plan import Runner, StepResult
-from scheduler.planner import Batch, Planner
+from scheduler.planner import Planner, Step
 from scheduler.sequence import Sequence
 from scheduler.speculation import Speculation
 from scheduler.speculation.speculator import Speculator
@@ -25,7 +25,7 @@ class Engine:
         self._runner = runner
         self._capacity = runner.capacity
         self._planner = Planner(self._capacity)
-        self._in_flight: deque[Batch] = deque()
+        self._in_flight: deque[Step] = deque()
         self._needing_no_step: dict[int, Output] = {}
         self._constrain = constrain
         self._compiling: dict[int, Sequence] = {}  # they join the queue when their constraints are ready
@@ -73,8 +73,8 @@ class Engine:
         self._compiling.pop(id, None)
         if sequence := self._planner.sequences.get(id):
             self._planner.remove(sequence)
-            for batch in self._in_flight:
-                batch.started.pop(id, None)
+            for step in self._in_flight:
+                step.started.pop(id, None)
 
     def stats(self) -> Stats:
         stats = self._planner.stats()
@@ -92,18 +92,18 @@ class Engine:
         self._failed = []
 
         seconds: list[float] = []  # of each plan that this step sees end
-        while not seconds and self._can_launch() and (batch := self._planner.plan()):
+        while not seconds and self._can_launch() and (step := self._planner.plan()):
             if self._speculator and not self._in_flight:
-                self._speculator.add_drafts(batch)
-            self._runner.forward(batch.plan)
+                self._speculator.add_drafts(step)
+            self._runner.forward(step.plan)
             masks = {}
-            if any(sequence.constraint for sequence in batch.streams + batch.readers):
+            if any(sequence.constraint for sequence in step.streams + step.readers):
                 # Masks need the tokens of earlier plans. This plan's forward pass is running, so waiting costs nothing.
                 while self._in_flight:
                     seconds.append(self._finish_oldest(started, outputs))
-                masks = self._make_masks(batch)
+                masks = self._make_masks(step)
             self._runner.sample(masks)
-            self._in_flight.append(batch)
+            self._in_flight.append(step)
 
         if not self._in_flight:
             self._wait_for_a_constraint()
@@ -112,14 +112,14 @@ class Engine:
         return Report(started, outputs, self.stats(), sum(seconds), self._failed)
 
     def _finish_oldest(self, started: list[Started], outputs: list[Output]) -> float:
-        batch, result = self._in_flight.popleft(), self._runner.result()
-        started += batch.started.values()
-        self._take_results(batch, result, outputs)
-        streams = len(batch.streams)
-        self._planner.pacer.observe(streams, batch.plan.chunks[streams:], result.seconds)
+        step, result = self._in_flight.popleft(), self._runner.result()
+        started += step.started.values()
+        self._take_results(step, result, outputs)
+        streams = len(step.streams)
+        self._planner.pacer.observe(streams, step.plan.chunks[streams:], result.seconds)
         if self._speculator:
-            self._speculator.observe(batch, result.seconds)
-        return batch.draft_seconds + result.seconds
+            self._speculator.observe(step, result.seconds)
+        return step.draft_seconds + result.seconds
 
     def _wait_for_a_constraint(self) -> None:
         """With nothing else to do, sleep rather than spin."""
@@ -128,24 +128,24 @@ class Engine:
                 sequence.constraint.wait()
                 return
 
-    def _make_masks(self, batch: Batch) -> dict[int, bytes]:
+    def _make_masks(self, step: Step) -> dict[int, bytes]:
         by_row, stop = {}, 0
-        for index, (sequence, chunk) in enumerate(zip(batch.streams + batch.readers, batch.plan.chunks, strict=True)):
+        for index, (sequence, chunk) in enumerate(zip(step.streams + step.readers, step.plan.chunks, strict=True)):
             stop += chunk.outputs
             constraint, request = sequence.constraint, sequence.request
             if not constraint or not sequence.live or chunk.start + chunk.count < len(sequence.tokens):
                 continue
-            if index < len(batch.streams) and not self._capacity.own_cache_chunk and not constraint.ready():
+            if index < len(step.streams) and not self._capacity.own_cache_chunk and not constraint.ready():
                 # Its grammar has just turned out slow. Its row is wasted, and done again when the mask is there.
                 sequence.planned -= 1
-                batch.masks[sequence] = []
+                step.masks[sequence] = []
                 if self._speculator:
                     self._speculator.forget(sequence)
                 continue
-            drafts, generated = batch.drafts.get(sequence, []), len(sequence.tokens) - len(request.prompt)
+            drafts, generated = step.drafts.get(sequence, []), len(sequence.tokens) - len(request.prompt)
             try:
                 allowed = enumerate(constraint.allowed(drafts), generated)
-                batch.masks[sequence] = masks = [row_mask(each, request.sampling, count) for count, each in allowed]
+                step.masks[sequence] = masks = [row_mask(each, request.sampling, count) for count, each in allowed]
             except ConstraintError as error:
                 self._fail(sequence, str(error), "grammar")
             else:
@@ -161,9 +161,9 @@ class Engine:
             return False
         return len(self._in_flight) < self._capacity.plans_in_flight
 
-    def _take_results(self, batch: Batch, result: StepResult, outputs: list[Output]) -> None:
+    def _take_results(self, step: Step, result: StepResult, outputs: list[Output]) -> None:
         sampled, failures, row = result.tokens, result.failures, 0
-        for sequence, chunk in zip(batch.streams + batch.readers, batch.plan.chunks, strict=True):
+        for sequence, chunk in zip(step.streams + step.readers, step.plan.chunks, strict=True):
             count = chunk.outputs
             if failures and sequence.live and chunk.slot in failures:
                 self._fail(sequence, failures[chunk.slot], "model")
@@ -175,15 +175,15 @@ class Engine:
                     outputs.append(Output(sequence.id, [token]))
                 else:
                     try:
-                        if output := self._take_rows(sequence, range(row, row + count), result, batch):
+                        if output := self._take_rows(sequence, range(row, row + count), result, step):
                             outputs.append(output)
                     except ConstraintError as error:
                         self._fail(sequence, str(error), "grammar")
             row += count
 
-    def _take_rows(self, sequence: Sequence, rows: range, result: StepResult, batch: Batch) -> Output | None:
+    def _take_rows(self, sequence: Sequence, rows: range, result: StepResult, step: Step) -> Output | None:
         request, tokens, constraint = sequence.request, sequence.tokens, sequence.constraint
-        drafts, masks = batch.drafts.get(sequence, []), batch.masks.get(sequence, [])
+        drafts, masks = step.drafts.get(sequence, []), step.masks.get(sequence, [])
         is_first = len(tokens) == len(request.prompt)
         if sequence.scoring:
             count = min(len(rows), len(request.prompt) - 1 - len(sequence.scores))

@@ -16,7 +16,7 @@ READERS_AHEAD = 16  # prompts admitted even when a step cannot read them all, so
 ADMITTED_TOKENS = 1 << 17  # a step stops admitting after this many: even cached ones must be hashed and copied
 
 
-class Batch(Struct):
+class Step(Struct):
     """A plan, and whose its chunks are: first one for each of `streams`, then one for each of `readers`."""
 
     plan: StepPlan
@@ -67,15 +67,15 @@ class Planner:
         else:
             self.queue.remove(sequence)
 
-    def plan(self) -> Batch | None:
+    def plan(self) -> Step | None:
         """The next step, which the caller must launch; None if nothing can be done before a result arrives."""
-        batch = Batch(StepPlan([], [], [], [], []))
+        step = Step(StepPlan([], [], [], [], []))
         self._make_way()
-        self._plan_streams(batch)
-        self._admit(batch)
+        self._plan_streams(step)
+        self._admit(step)
         if self.readers:
-            self._plan_readers(batch)
-        return batch if batch.plan.chunks else None
+            self._plan_readers(step)
+        return step if step.plan.chunks else None
 
     def stats(self) -> Stats:
         running = [*self.streams, *self.readers]
@@ -85,8 +85,8 @@ class Planner:
         waiting = len(self.sequences) - len(running)
         return Stats(len(running), waiting, used, pool.total, used * PAGE_TOKENS - empty, self._preemptions)
 
-    def _plan_streams(self, batch: Batch) -> None:
-        chunks, streams = batch.plan.chunks, batch.streams
+    def _plan_streams(self, step: Step) -> None:
+        chunks, streams = step.plan.chunks, step.streams
         for sequence in list(self.streams):
             position = sequence.planned
             if position == sequence.end or not sequence.live:
@@ -94,21 +94,21 @@ class Planner:
             if sequence.constraint and not sequence.constraint.ready():
                 continue
             on_new_page = position == sequence.room or position // PAGE_TOKENS > sequence.published
-            if on_new_page and not self._make_room(sequence, position + 1, batch.plan):
+            if on_new_page and not self._make_room(sequence, position + 1, step.plan):
                 continue
             sequence.planned = position + 1
             chunks.append(Chunk(sequence.slot, position, 1, 1))
             streams.append(sequence)
 
-    def _plan_readers(self, batch: Batch) -> None:
-        for reader, count in self.pacer.share(self.readers, len(batch.streams)).items():
+    def _plan_readers(self, step: Step) -> None:
+        for reader, count in self.pacer.share(self.readers, len(step.streams)).items():
             start, stop = reader.planned, reader.planned + count
-            if count and reader.live and self._make_room(reader, stop, batch.plan):
+            if count and reader.live and self._make_room(reader, stop, step.plan):
                 reader.planned = stop
                 outputs = max(stop - max(start, reader.first_output), 0)
-                batch.plan.chunks.append(Chunk(reader.slot, start, count, outputs))
-                batch.readers.append(reader)
-        for reader in batch.readers:
+                step.plan.chunks.append(Chunk(reader.slot, start, count, outputs))
+                step.readers.append(reader)
+        for reader in step.readers:
             self.pages.publish_all(reader)
             self._wake_followers(reader)
             if not reader.unread:
@@ -145,7 +145,7 @@ class Planner:
     def _lacks_pages(self, sequence: Sequence) -> bool:
         return self._blocked is not None and self._blocked[0] is sequence and self._blocked[1] > self.pages.unpromised
 
-    def _admit(self, batch: Batch) -> None:
+    def _admit(self, step: Step) -> None:
         unread, examined = sum(reader.unread for reader in self.readers), 0
         leaders = Leaders(self.readers)
         while (
@@ -175,13 +175,13 @@ class Planner:
             self.readers[sequence] = None
             sequence.slot = self._free_slots.pop()
             self.queue.count_running(sequence, 1)
-            self.pages.attach(sequence, hit, batch.plan)
+            self.pages.attach(sequence, hit, step.plan)
             leaders.add(sequence)
-            _write_admission(sequence, batch.plan)
+            _write_admission(sequence, step.plan)
             unread += sequence.unread
             if not sequence.started:
                 sequence.started = True
-                batch.started[sequence.id] = Started(sequence.id, hit.tokens)
+                step.started[sequence.id] = Started(sequence.id, hit.tokens)
 
     def _follow(self, sequence: Sequence, cached: int, leaders: Leaders) -> bool:
         """Set a sequence aside if a reader is about to compute the tokens that it needs next."""

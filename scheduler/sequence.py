@@ -45,10 +45,11 @@ class Sequence:
         self.tokens = tokens  # the prompt and all output seen so far
         self.end = len(request.prompt) + request.max_tokens - 1  # positions to compute: the last token needs none
         self.stop_tokens = request.sampling.stop_tokens
+        # Whether a result is just a token to append, with no logprobs or grammar.
         self.plain = request.sampling.logprobs is None and not request.score_prompt and request.grammar is None
         self.constraint: Constraint | None = None
         self.scores: list[Logprob] = []  # the prompt's logprobs so far
-        self.started = False
+        self.started = False  # whether the server has been told that it left the queue
         self.live = True  # once false, plans in flight finish and their results are dropped
         self._hashes = [sha256(request.cache_scope).digest()]
 

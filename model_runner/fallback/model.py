@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from model_runner import host
-from model_runner.checkpoint import open_weights, some_of
+from model_runner.checkpoint import check_shape, open_weights, some_of
 from model_runner.config import one_line
 from model_runner.fallback.threads import share_linear_layers
 from model_runner.settings import RunnerSettings, StartupError
@@ -137,7 +137,7 @@ def _load(config: Any, settings: RunnerSettings, progress: Callable[[str], None]
     if report["missing_keys"]:
         raise StartupError(f"the checkpoint has no {some_of(report['missing_keys'])}")
     for name, stored, implied in report["mismatched_keys"]:
-        raise StartupError(f"{name} has the shape {tuple(stored)}, but config.json implies {tuple(implied)}")
+        check_shape(name, tuple(stored), tuple(implied))
     if report["unexpected_keys"]:  # often a part that text does not need, such as an image encoder
         progress(f"Warning: the model has no use for the checkpoint's {some_of(report['unexpected_keys'])}")
     return module

@@ -11,7 +11,7 @@ from model_runner.architecture import Architecture
 from model_runner.backend import Weights
 from model_runner.checkpoint import SafetensorsCheckpoint, check_shape
 from model_runner.quantize import GROUPS
-from model_runner.quantized.layouts import Layout, find_layout
+from model_runner.quantized.layouts import LayerLayout, find_layout
 from model_runner.quantized.scheme import Scheme
 
 MATRIX = re.compile(r"(.*(?:_proj|\.gate|embed_tokens|lm_head))\.(?:weight|qweight|weight_packed)")
@@ -81,7 +81,7 @@ def _packed_with(name: str) -> str:
     return re.sub(r"(?<=experts\.)\d+|\b([qkv]|gate|up)(?=_proj)", "", name)
 
 
-def _reason_to_widen(name: str, layout: Layout, kinds: Collection[str], mixed: bool) -> str | None:
+def _reason_to_widen(name: str, layout: LayerLayout, kinds: Collection[str], mixed: bool) -> str | None:
     if layout.kind not in kinds:
         return layout.kind
     if layout.act_order:

@@ -15,7 +15,7 @@ AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight neighbour
 SCALE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e8m0fnu)
 
 
-class Layout(ABC):
+class LayerLayout(ABC):
     kind: str  # int4, int8 or fp8
 
     def __init__(self, files: SafetensorsCheckpoint, name: str, inputs: int, scheme: Scheme) -> None:
@@ -96,7 +96,7 @@ class Layout(ABC):
         return (torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1) if self.bits == 4 else codes)[:, :count]
 
 
-class Gptq(Layout):
+class Gptq(LayerLayout):
     def _describe(self) -> tuple[int, str, tuple[int, int]]:
         words, outputs = self._grid("qweight")
         return outputs, self._kind_in(words), (outputs, self._grid("scales")[0])
@@ -111,7 +111,7 @@ class Gptq(Layout):
         return self._codes(values.T, self.inputs), scales.T, self._codes(zeros, self.outputs).T
 
 
-class Awq(Layout):
+class Awq(LayerLayout):
     def _describe(self) -> tuple[int, str, tuple[int, int]]:
         groups, outputs = self._grid("scales")
         return outputs, "int4", (outputs, groups)
@@ -126,7 +126,7 @@ class Awq(Layout):
         return codes("qweight", self.inputs), scales.T, codes("qzeros", self._groups)
 
 
-class Integers(Layout):
+class Integers(LayerLayout):
     """compressed-tensors' signed integers: a byte each, or shifted to start at 0 and packed in words."""
 
     def _describe(self) -> tuple[int, str, tuple[int, int]]:
@@ -155,7 +155,7 @@ class Integers(Layout):
         return values, scales, self._codes(words.T, self._rows).T
 
 
-class Floats(Layout):
+class Floats(LayerLayout):
     def _describe(self) -> tuple[int, str, tuple[int, int]]:
         # Despite its name, weight_scale_inv multiplies too.
         self._scales = "weight_scale_inv" if self._has("weight_scale_inv") else "weight_scale"
@@ -169,9 +169,9 @@ class Floats(Layout):
         return values, self._read_grid(self._scales, *SCALE_TYPES), None
 
 
-def find_layout(files: SafetensorsCheckpoint, name: str, inputs: int, scheme: Scheme) -> Layout | None:
+def find_layout(files: SafetensorsCheckpoint, name: str, inputs: int, scheme: Scheme) -> LayerLayout | None:
     """None for a layer that is not quantised, or not in a way that the scheme's method has."""
-    layout: type[Layout] | None = None
+    layout: type[LayerLayout] | None = None
     stored = files.describe(f"{name}.weight")[1] if f"{name}.weight" in files else ""
     if scheme.method in ("awq", "gptq", "gptq_v2"):
         layout = None if f"{name}.qweight" not in files else Awq if scheme.method == "awq" else Gptq

@@ -15,4 +15,4 @@ class Speculation(Struct, frozen=True):
     self_runner: Runner | None = None  # a low-bit copy of the model, on the model's own slots, tables and pages
     draft_runner: Runner | None = None  # a smaller model with the same tokenizer, and slots and pages of its own
     adaptive: bool = True  # draft only as much as pays, going by measured acceptance and step times
-    length: int = 3  # drafts for each stream in each step, when not adaptive
+    length: int = 3  # drafts for each stream in each step, when not adaptive; so tests can be sure of drafts
