@@ -10,9 +10,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from server.connection import Connection
+from server.dispatcher import Dispatcher
 from server.errors import ApiError, hung_up
 from server.events import Event, Usage
-from server.generation import VALUES_A_TURN, Dispatcher, Generation
+from server.generation import VALUES_A_TURN, Generation
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

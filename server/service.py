@@ -11,9 +11,10 @@ from starlette.responses import Response
 
 from scheduler.messages import Abort, Report, Submit
 from server.backlog import Backlog
+from server.dispatcher import Dispatcher
 from server.errors import ApiError
 from server.events import GenerationRequest
-from server.generation import Dispatcher, Generation
+from server.generation import Generation
 from server.intake import Intake
 from server.metrics import Metrics
 from server.model import ServedModel

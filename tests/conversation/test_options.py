@@ -7,8 +7,9 @@ import pytest
 
 from scheduler.messages import Output, Report, Stats, Submit
 from server.dialects import chat, completions, messages, responses
+from server.dispatcher import Dispatcher
 from server.errors import ApiError
-from server.generation import Dispatcher, Generation
+from server.generation import Generation
 from server.metrics import Metrics
 from tests.conversation.samples import END, HI, named_events, prompt, summary, translate
 

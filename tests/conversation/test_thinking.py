@@ -4,14 +4,13 @@ import pytest
 
 from server.dialects import chat, messages, responses
 from server.errors import ApiError
-from tests.conversation.conftest import byte_folder, load  # noqa: F401
 from tests.conversation.samples import END, HI, prompt, reply, summary, translate
 
 THINKERS = ["qwen3", "qwen3_thinking_2507", "qwen3_6", "deepseek_r1_distill", "mistral_large_4", "gemma4"]
 
 
 @pytest.fixture
-def model(load, name):  # noqa: F811
+def model(load, name):
     return load(name)
 
 
