@@ -4,8 +4,7 @@ No row's bits may depend on the rows beside it, on how its sequence was cut into
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,45 +13,11 @@ from model_runner.architecture import Attention
 from model_runner.batch import Batch
 from model_runner.draws import Draws, Samples
 from model_runner.slots import SlotTables
+from model_runner.weights import GatedMlp, Weights
 from scheduler.plan import Capacity
 
 Rows = TypeVar("Rows")  # a value for each row of the step, in whatever form suits the back end
 Matrix = TypeVar("Matrix")  # packed weights
-
-
-@dataclass(frozen=True)
-class Weights:
-    """A linear layer before a back end packs it. If quantised, a weight is scale * (value - zero)."""
-
-    values: Tensor  # [outputs, inputs]: floats, or uint8 with one code each, or float8_e4m3fn with no zeros
-    bias: Tensor | None = None
-    scales: Tensor | None = None  # float32 [outputs, groups]; 16 bits are enough to hold them
-    zeros: Tensor | None = None  # likewise
-    bits: int = 16  # of a quantised value
-    group: int = 1  # neighbouring inputs that share a scale; the last group may have fewer
-
-    @staticmethod
-    def stack(parts: list["Weights"], join: Callable[[list[Tensor]], Tensor] = torch.cat) -> "Weights":
-        """Join the outputs of layers that have one format."""
-        fields = ([getattr(part, name) for part in parts] for name in ("bias", "scales", "zeros"))
-        bias, scales, zeros = (None if tensors[0] is None else join(tensors) for tensors in fields)
-        return Weights(join([part.values for part in parts]), bias, scales, zeros, parts[0].bits, parts[0].group)
-
-    def rows(self, start: int, stop: int) -> "Weights":
-        return Weights.stack([self], lambda parts: parts[0][start:stop])
-
-    def widened(self) -> Tensor:
-        """The weights as floats."""
-        if self.scales is None:
-            return self.values
-        groups = torch.arange(self.values.shape[1], device=self.values.device) // self.group
-        return (self.values.float() - (0 if self.zeros is None else self.zeros[:, groups])) * self.scales[:, groups]
-
-
-class Expert(NamedTuple):
-    gate: Weights
-    up: Weights
-    down: Weights
 
 
 class Backend(Protocol[Rows, Matrix]):
@@ -69,7 +34,7 @@ class Backend(Protocol[Rows, Matrix]):
 
     def pack_gated(self, gate: Weights, up: Weights) -> Matrix: ...
 
-    def pack_experts(self, router: Weights, experts: Iterable[Expert]) -> Any:
+    def pack_experts(self, router: Weights, experts: Iterable[GatedMlp]) -> Any:
         """One layer's mixture, for `add_experts`. Each expert is read as it is reached. None of these has a bias."""
 
     def preferred_capacity(self) -> Capacity:

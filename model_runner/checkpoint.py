@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model_runner.architecture import Layout
-from model_runner.backend import Weights
 from model_runner.file_formats import refuse_other_formats
 from model_runner.settings import StartupError
+from model_runner.weights import Weights
 
 DERIVED = r"rotary_emb\.inv_freq$"  # older checkpoints store what the config already says
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)

@@ -69,15 +69,14 @@ class SlotSampling:
 
     def admit(self, admission: Admission) -> None:
         s, slot = admission.sampling, admission.slot
-        self._draws[slot] = (
-            _mix(_mix(np.array([s.seed], np.uint64)) + np.uint64(admission.choice))[0],
-            *(slot, 0, admission.prompt_length),
-            -1 if s.logprobs is None else min(s.logprobs, self._vocabulary),
-            *(0, 0, -1),
-            s.top_k if s.top_k < self._vocabulary else 0,
-            s.temperature if s.temperature >= GREEDY_BELOW else 0,
-            *(s.top_p, s.min_p, s.presence_penalty, s.frequency_penalty, s.repetition_penalty),
-        )
+        draw = self._draws[slot]  # a view. Each step fills in its own copy's position, biases and mask.
+        draw["key"] = _scrambled(_scrambled(np.array([s.seed], np.uint64)) + np.uint64(admission.choice))[0]
+        draw["slot"], draw["prompt_length"], draw["mask"] = slot, admission.prompt_length, -1
+        draw["alternatives"] = -1 if s.logprobs is None else min(s.logprobs, self._vocabulary)
+        draw["top_k"] = s.top_k if s.top_k < self._vocabulary else 0
+        draw["temperature"] = s.temperature if s.temperature >= GREEDY_BELOW else 0
+        for name in ("top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"):
+            draw[name] = getattr(s, name)
         given = dict(s.logit_bias)
         early = given | dict.fromkeys(s.stop_tokens if s.min_tokens else (), -np.inf)
         self._first_stop[slot] = admission.prompt_length + s.min_tokens
@@ -86,7 +85,7 @@ class SlotSampling:
     def draws(self, batch: Batch, masks: Mapping[int, bytes]) -> Draws:
         rows = self._draws[batch.slots[batch.output_rows]]
         rows["position"] = batch.positions[batch.output_rows] + 1
-        rows["key"] = _mix(rows["key"] + rows["position"].astype(np.uint64))
+        rows["key"] = _scrambled(rows["key"] + rows["position"].astype(np.uint64))
         tokens, values = self._lay_out_biases(rows)
         if masks:
             rows["mask"][list(masks)] = range(len(masks))
@@ -109,7 +108,7 @@ def _as_array(biases: dict[int, float]) -> NDArray[np.float64]:
     return np.array([list(biases), list(biases.values())], np.float64)
 
 
-def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _scrambled(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64: nearby inputs give unrelated outputs."""
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)

@@ -9,20 +9,20 @@ from msgspec.structs import replace
 
 from model_runner import host
 from model_runner.architecture import Architecture
+from model_runner.assembly import load_decoders
 from model_runner.backend import Backend
 from model_runner.capacity import check_length, fit_capacity, fit_draft_capacity, kv_tokens
 from model_runner.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
 from model_runner.config import read_config
-from model_runner.copies import choose_copies
 from model_runner.devices import choose_device, make_backend
 from model_runner.families import NotTuned, read_architecture
 from model_runner.fingerprint import fingerprint
-from model_runner.packing import load_decoders
 from model_runner.quantized.checkpoint import QuantizedCheckpoint
 from model_runner.quantized.scheme import Scheme, read_scheme
 from model_runner.reading import Reader
 from model_runner.runner import ModelRunner
 from model_runner.settings import RunnerInfo, RunnerSettings, StartupError
+from model_runner.weight_budget import choose_copies
 from scheduler.plan import Capacity
 from scheduler.speculation import Speculation
 
@@ -118,7 +118,7 @@ def _make_runner(
     forward: Callable[[], None],
     capacity: Capacity,
 ) -> ModelRunner:
-    # Fitting 4-bit scales takes sums in torch, whose order follows the processor's instructions.
+    # The inputs' sizes that guide 4-bit rounding are summed in torch, in an order that follows the processor.
     fitting = torch.backends.cpu.get_cpu_capability() if settings.quantization == "int4" else None
     causes = settings.backend, backend.arithmetic, settings.quantization, fitting, settings.kv_bits
     info = RunnerInfo(

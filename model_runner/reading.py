@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from model_runner.architecture import Architecture, Mixture
-from model_runner.backend import Expert, Weights
 from model_runner.checkpoint import Checkpoint
 from model_runner.decoder import Layer
+from model_runner.weights import GatedMlp, Weights
 
 
 class Routed(NamedTuple):
     router: Weights
-    read_experts: Callable[[], Iterator[Expert]]  # one at a time, since together they can be gigabytes
+    read_experts: Callable[[], Iterator[GatedMlp]]  # one at a time, since together they can be gigabytes
 
 
 class Reader:
@@ -39,7 +39,7 @@ class Reader:
         return table, table if same else others[0]
 
     def layer(self, index: int) -> Layer[Weights]:
-        """Its `mlp` is an Expert, or Routed."""
+        """Its `mlp` is a GatedMlp, or Routed."""
         model, at, sandwich = self._model, f"model.layers.{index}", self._layout.sandwich_norms
         after_attention = self.gain(f"{at}.post_attention_layernorm")
         head_gains = (self.gain(f"{at}.self_attn.{part}_norm", model.head_size) for part in "qk")
@@ -64,30 +64,30 @@ class Reader:
         parts = {"qkv": queries + 2 * keys} if self._layout.fused else {"q": queries, "k": keys, "v": keys}
         return Weights.stack([self._projection(at, part, size, model.hidden) for part, size in parts.items()])
 
-    def _mlp(self, at: str, index: int) -> Expert | Routed:
+    def _mlp(self, at: str, index: int) -> GatedMlp | Routed:
         mixture = self._model.mixture
         if mixture and index in mixture.layers:
             router = self._linear(f"{at}.gate", mixture.experts, self._model.hidden)
             return Routed(router, lambda: self._experts(f"{at}.experts", mixture))
         return self._gated(at, self._model.intermediate)
 
-    def _experts(self, at: str, mixture: Mixture) -> Iterator[Expert]:
+    def _experts(self, at: str, mixture: Mixture) -> Iterator[GatedMlp]:
         count, size, hidden = mixture.experts, mixture.intermediate, self._model.hidden
         if f"{at}.gate_up_proj" not in self._checkpoint:
             return (self._gated(f"{at}.{index}", size) for index in range(count))
         # As transformers 5 holds them in memory, and as some trainers save them.
         gates, ups = self._checkpoint.read(f"{at}.gate_up_proj", count, 2 * size, hidden).chunk(2, dim=1)
         downs = self._checkpoint.read(f"{at}.down_proj", count, hidden, size)
-        return (Expert(*map(Weights, parts)) for parts in zip(gates, ups, downs, strict=True))
+        return (GatedMlp(*map(Weights, parts)) for parts in zip(gates, ups, downs, strict=True))
 
-    def _gated(self, at: str, size: int) -> Expert:
+    def _gated(self, at: str, size: int) -> GatedMlp:
         hidden = self._model.hidden
         if self._layout.fused:
             both = self._projection(at, "gate_up", 2 * size, hidden)
             gate, up = both.rows(0, size), both.rows(size, 2 * size)
         else:
             gate, up = self._projection(at, "gate", size, hidden), self._projection(at, "up", size, hidden)
-        return Expert(gate, up, self._projection(at, "down", hidden, size))
+        return GatedMlp(gate, up, self._projection(at, "down", hidden, size))
 
     def _projection(self, at: str, part: str, outputs: int, inputs: int) -> Weights:
         return self._linear(f"{at}.{part}_proj", outputs, inputs, part in self._layout.biases)

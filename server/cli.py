@@ -10,6 +10,7 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from model_runner.settings import StartupError
+from server.collector import defer_collector
 from server.engine_client import EngineClient
 from server.settings import Settings
 
@@ -18,6 +19,7 @@ USAGE = "usage: tokenmill serve MODEL [flags]\n\n`tokenmill serve --help` lists 
 
 def main(engine_module: str = "server.engine_process") -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    defer_collector()
     status = 0
     try:
         settings = parse_arguments(sys.argv[1:])

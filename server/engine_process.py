@@ -15,7 +15,7 @@ from typing import Any
 from model_runner.settings import RunnerSettings, StartupError
 from scheduler.engine import Engine
 from scheduler.messages import Abort, Report
-from server.collector import calm_collector
+from server.collector import calm_collector, defer_collector
 from server.grammar.matcher import Matchers
 from server.wire import FrameReader, Loaded, LoadFailed, ToEngine, frame
 
@@ -78,6 +78,7 @@ def run(channel: Channel, load: Callable[[RunnerSettings, Callable[[str], None]]
 
 def main() -> None:
     channel = Channel()
+    defer_collector()
     from model_runner.load import load_runner  # takes seconds, during which the server finds the model
 
     run(channel, load_runner)

@@ -13,12 +13,12 @@ from benchmarks import client, servers
 from benchmarks.gpu.ceilings import ceilings
 from benchmarks.gpu.loads import HTTP_LOAD, LOADS, QUANTIZED_LOADS, Load
 from benchmarks.workloads import Chat, Workload
-from model_runner.copies import BYTES_PER_WEIGHT
 from model_runner.families import read_architecture
 from model_runner.gpu.card import find_card
 from model_runner.load import load_runner
 from model_runner.runner import ModelRunner
 from model_runner.settings import RunnerSettings
+from model_runner.weight_budget import BYTES_PER_WEIGHT
 from scheduler.engine import Engine
 from scheduler.messages import Sampling, Submit
 

@@ -11,13 +11,13 @@ from torch.nn.functional import pad
 
 from model_runner import host
 from model_runner.architecture import Architecture, Attention
-from model_runner.backend import Expert, Weights
 from model_runner.batch import Batch
 from model_runner.cpu import attention, linear, store
 from model_runner.cpu import experts as mixing
+from model_runner.cpu.division import item_columns, row_blocks
 from model_runner.cpu.experts import Experts, Routes
 from model_runner.cpu.jit import Array
-from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Matrix
+from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Cut, Matrix
 from model_runner.cpu.memory import padded, zeros
 from model_runner.cpu.packing import Packer, interleave
 from model_runner.cpu.pool import AttentionWork, Pool
@@ -28,6 +28,7 @@ from model_runner.cpu.workers import Items, Program, shared_workers
 from model_runner.draws import Draws, Samples
 from model_runner.settings import RunnerSettings, StartupError
 from model_runner.slots import SlotTables
+from model_runner.weights import GatedMlp, Weights
 from scheduler.plan import Capacity
 
 ACTIVATIONS = {"silu": linear.SILU, "gelu_tanh": linear.GELU_TANH}
@@ -54,6 +55,7 @@ class CpuBackend:
         self.arithmetic = "int16"
         self._packer, self._kv_bits = Packer(self._instructions, self._workers), settings.kv_bits
         self._buffers: dict[tuple[Any, ...], Array] = {}
+        self._cuts: dict[tuple[int, int, int], Cut] = {}  # by which rows, items a block and columns an item
 
     def pack(self, weights: Weights) -> Matrix:
         return self._packer.pack(weights)
@@ -61,7 +63,7 @@ class CpuBackend:
     def pack_gated(self, gate: Weights, up: Weights) -> Matrix:
         return self._packer.pack(interleave(gate, up))
 
-    def pack_experts(self, router: Weights, experts: Iterable[Expert]) -> Experts:
+    def pack_experts(self, router: Weights, experts: Iterable[GatedMlp]) -> Experts:
         assert self._model.mixture
         matrices: list[Matrix] = []
         for index, (gate, up, down) in enumerate(experts):
@@ -105,6 +107,8 @@ class CpuBackend:
         def run(batch: Batch) -> None:
             self._row_count[0], self._output_count[0] = len(batch.slots), len(batch.output_rows)
             self._output_rows[: len(batch.output_rows)] = batch.output_rows
+            for (_, items_a_block, _), cut in self._cuts.items():
+                cut.blocks[0] = row_blocks(int(cut.rows[0]), items_a_block, self._threads)
             self._work.divide(batch)
             self._workers.run(program)
 
@@ -192,8 +196,13 @@ class CpuBackend:
         return lambda: samples
 
     def _multiply(self, x: Rows, matrix: Matrix, finish: int, out: Array) -> Rows:
-        items = Items(x.count, per=BLOCK_ROWS, times=len(matrix.scales) // PANEL)
-        self._program.add(linear.linear, items, self._rounded(x), x.count, matrix, finish, self._products, out)
+        width, narrowest = len(matrix.scales), matrix.strips.width if finish <= linear.ADD else PANEL
+        columns = item_columns(width, narrowest, self._threads)
+        cut = self._cuts.setdefault(
+            (id(x.count), width // columns, columns), Cut(x.count, np.zeros(1, np.int64), columns)
+        )
+        items = Items(cut.blocks, times=width // columns)
+        self._program.add(linear.linear, items, self._rounded(x), cut, matrix, finish, self._products, out)
         return Rows(out, x.count)
 
     def _rounded(self, x: Rows, per_row: int = 1) -> Integers:

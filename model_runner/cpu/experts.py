@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
-from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Matrix, multiply_panel
+from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Matrix, multiply_block
 from model_runner.cpu.memory import zeros
 from model_runner.cpu.products import Integers
 from model_runner.cpu.simd import LANES, fma, load, store
@@ -92,9 +92,8 @@ def linear(
     columns = len(matrix.scales) // len(routes.next_place)
     block, panel = divmod(item, columns // PANEL)
     first, last, expert = routes.blocks[block]
-    multiply_panel(
-        x, first, last, matrix, expert * columns + panel * PANEL, finish, scratch[thread], out, panel * PANEL
-    )
+    column = panel * PANEL
+    multiply_block(x, (first, last), matrix, expert * columns + column, PANEL, finish, scratch[thread], out, column)
 
 
 @native

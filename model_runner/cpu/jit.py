@@ -3,8 +3,10 @@
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any, TypeVar, cast
 
 import numba
@@ -35,6 +37,21 @@ def _cache_folder() -> Path | None:
 # With no folder of ours, Numba would fail, or keep kernels where a change to the sources does not replace them.
 numba.config.CACHE_DIR = str(_cache_folder() or "")
 CACHED = bool(numba.config.CACHE_DIR)
+
+
+def kept(name: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` returns, from the cache if it is there."""
+    path = Path(numba.config.CACHE_DIR, name)
+    if CACHED and path.exists():
+        return path.read_bytes()
+    made = make()
+    if CACHED:
+        with suppress(OSError), NamedTemporaryFile(dir=path.parent) as file:
+            file.write(made)
+            file.flush()
+            os.fsync(file.fileno())
+            os.link(file.name, path)  # only once it is whole, since other servers may be starting
+    return made
 
 
 def native(function: Function) -> Function:

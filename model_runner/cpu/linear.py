@@ -10,8 +10,8 @@ from model_runner.cpu.machine import from_half
 from model_runner.cpu.products import Integers, Strips, get_column, multiply, shifted, to_integers
 from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimum, splat, store, total
 
-PANEL = 64  # columns in one item of work; every width is padded with zeros to a multiple
-BLOCK_ROWS = 96  # rows in one item of work
+PANEL = 64  # the most columns in one item of work; every width is padded with zeros to a multiple
+BLOCK_ROWS = 96  # the most rows in one item of work
 TURNS_AHEAD = 4  # how far fetching runs ahead of a single pass
 WRITE, ADD, SILU, GELU_TANH = range(4)  # what is done with a product
 
@@ -88,31 +88,49 @@ def gather(row: int, thread: int, x: Array, sources: Array, out: Array) -> None:
         store(out[row], i, load(x[sources[row]], i))
 
 
+class Cut(NamedTuple):
+    """How a product is divided into items."""
+
+    rows: Array  # one number, for this step
+    blocks: Array  # of rows; likewise
+    columns: int  # in an item
+
+
 @native
 def linear(
-    item: int, thread: int, x: Integers, rows: Array, matrix: Matrix, finish: int, scratch: Array, out: Array
+    item: int, thread: int, x: Integers, cut: Cut, matrix: Matrix, finish: int, scratch: Array, out: Array
 ) -> None:
-    block, panel = divmod(item, len(matrix.scales) // PANEL)
-    blocks = (rows[0] + BLOCK_ROWS - 1) // BLOCK_ROWS
-    first, last = rows[0] * block // blocks, rows[0] * (block + 1) // blocks
-    multiply_panel(x, first, last, matrix, panel * PANEL, finish, scratch[thread], out, panel * PANEL)
+    block, part = divmod(item, len(matrix.scales) // cut.columns)
+    rows = cut.rows[0] * block // cut.blocks[0], cut.rows[0] * (block + 1) // cut.blocks[0]
+    column = part * cut.columns
+    multiply_block(x, rows, matrix, column, cut.columns, finish, scratch[thread], out, column)
 
 
 @native
-def multiply_panel(
-    x: Integers, first: int, last: int, matrix: Matrix, column: int, finish: int, products: Array, out: Array, to: int
+def multiply_block(
+    x: Integers,
+    rows: tuple[int, int],
+    matrix: Matrix,
+    column: int,
+    columns: int,
+    finish: int,
+    products: Array,
+    out: Array,
+    to: int,
 ) -> None:
+    """An activation needs a whole panel, which holds both the gate's columns and the matching ones of up."""
+    first, last = rows
     strip = column // matrix.strips.width
     strips = shifted(matrix.strips, strip * matrix.strips.strip_stride, strip * matrix.strips.groups_stride)
     # One pass streams the weights. Several passes work on one strip while they fetch the next.
     single_pass = last - first <= len(matrix.tiles)
     upcoming = strips.address + (TURNS_AHEAD * strips.turn_stride if single_pass else strips.strip_stride)
     values, scales = x.values[first:last], x.scales[first:]
-    multiply(matrix.tiles, values, scales, strips, matrix.inputs, PANEL, products, False, upcoming)
+    multiply(matrix.tiles, values, scales, strips, matrix.inputs, columns, products, False, upcoming)
 
     for row in range(first, last):
         sums, result = products[row - first], out[row]
-        for i in range(0, PANEL if finish <= ADD else PANEL // 2, LANES):
+        for i in range(0, columns if finish <= ADD else PANEL // 2, LANES):
             value = _scaled(matrix, sums, column, i)
             if finish == WRITE:
                 store(result, to + i, value)

@@ -40,6 +40,16 @@ def from_half(typing: Any, bits: Any) -> Any:
     return types.float32(types.int16), emit
 
 
+@instruction
+def to_half(typing: Any, value: Any) -> Any:
+    """The nearest number that float16 holds."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.fpext(builder.fptrunc(values[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.float32), emit
+
+
 def emit_prefetch(builder: Any, address: Any) -> None:
     line = builder.inttoptr(address, I64.as_pointer())
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))  # read, into L2, data

@@ -5,7 +5,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from model_runner.backend import Weights
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.linear import PANEL, Matrix
 from model_runner.cpu.memory import Arena, padded, zeros
@@ -13,6 +12,7 @@ from model_runner.cpu.products import put_column, round_to, safe_scale, strips_o
 from model_runner.cpu.simd import LANES
 from model_runner.cpu.tile import GROUP, STREAMS, Format, InstructionSet, tile_addresses
 from model_runner.cpu.workers import Items, Program, Workers
+from model_runner.weights import Weights
 
 NARROW_FORMATS = {8: Format(8, group=64), 4: Format(4, group=32)}
 SCALE_BOOST = 256  # keeps small scales out of float16's subnormal range

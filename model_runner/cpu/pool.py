@@ -14,7 +14,7 @@ from model_runner.cpu.simd import LANES
 from model_runner.cpu.store import Cache, Heads, Queries, Step
 from model_runner.cpu.tile import STREAMS, Format, InstructionSet, tile_addresses
 from model_runner.cpu.workers import Items
-from model_runner.quantize import KV_COVERAGE, hadamard_size
+from model_runner.kv_rounding import KV_COVERAGE, hadamard_size
 from scheduler.plan import PAGE_TOKENS, Capacity
 
 BLOCK_QUERIES = 48  # about how many queries share one read of a page

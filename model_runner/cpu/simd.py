@@ -132,13 +132,13 @@ def load(typing: Any, array: Any, index: Any) -> Any:
 
 @instruction
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
-    """Into an int16 array, rounds to the nearest integer, which must fit."""
+    """Into an array of integers, rounds to the nearest integer, which must fit."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         lanes = values[2]
-        if array.dtype == types.int16:
+        if isinstance(array.dtype, types.Integer):
             rounded = builder.bitcast(builder.fadd(lanes, FLOATS([ROUNDER] * LANES)), WORDS)
-            lanes = builder.trunc(rounded, ir.VectorType(ir.IntType(16), LANES))
-        builder.store(lanes, _lanes_at(context, builder, array, *values[:2]), align=2)
+            lanes = builder.trunc(rounded, ir.VectorType(ir.IntType(array.dtype.bitwidth), LANES))
+        builder.store(lanes, _lanes_at(context, builder, array, *values[:2]), align=1)
 
     return types.void(array, types.int64, VECTOR), emit

@@ -5,6 +5,7 @@ neighbours along the inner dimension, which is what x86's pair instructions read
 become floats at fixed places, so a row's bits depend on neither the tile's height nor the instruction set.
 """
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, reduce
@@ -16,7 +17,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from model_runner.cpu.jit import Array
+from model_runner.cpu.jit import Array, kept
 from model_runner.cpu.machine import emit_prefetch
 from model_runner.cpu.simd import broadcast, call_llvm
 
@@ -96,10 +97,13 @@ def _compile(instructions: InstructionSet, form: Format) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=3, jit=True
-    )
-    engine = llvm.create_mcjit_compiler(tile_module(instructions, form, machine), machine)
+    processor, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    machine = llvm.Target.from_default_triple().create_target_machine(processor, features, opt=3, jit=True)
+    causes = llvm.llvm_version_info, processor, features, instructions.name, form
+    name = f"tiles-{hashlib.sha256(repr(causes).encode()).hexdigest()[:16]}.o"
+    code = kept(name, lambda: machine.emit_object(tile_module(instructions, form, machine)))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
 

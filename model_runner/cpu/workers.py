@@ -138,6 +138,8 @@ def _work(board: int, thread: int, threads: int) -> None:
             finished += 1
         if finished:
             atomic_add(board + DONE, finished)
+        if atomic_load(board + DONE) == atomic_load(board + ITEMS):
+            return  # with many threads, looking at every run would take longer than a small kernel
 
 
 @native

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from model_runner import host
 from model_runner.architecture import Activation, Architecture, Attention
-from model_runner.backend import Expert, Weights
 from model_runner.batch import Batch
 from model_runner.draws import Draws, Samples
 from model_runner.gpu import pool, rotary, rowwise
@@ -27,6 +26,7 @@ from model_runner.gpu.sampler import Sampler
 from model_runner.gpu.step import Rows, StepInputs
 from model_runner.settings import RunnerSettings, StartupError
 from model_runner.slots import SlotTables
+from model_runner.weights import GatedMlp, Weights
 from scheduler.plan import Capacity
 
 BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
@@ -61,7 +61,7 @@ class TritonBackend:
     def pack_gated(self, gate: Weights, up: Weights) -> Matrix | Panels:
         return self.pack(_alternate(gate, up))
 
-    def pack_experts(self, router: Weights, experts: Iterable[Expert]) -> Experts:
+    def pack_experts(self, router: Weights, experts: Iterable[GatedMlp]) -> Experts:
         packed = self.pack(Weights(router.widened()))
         assert isinstance(packed, Matrix)
         pack = partial(pack_panels, dtype=self._dtype)

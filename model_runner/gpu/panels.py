@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from triton.language import constexpr, tensor
 
-from model_runner.backend import Weights
+from model_runner.weights import Weights
 
 PANEL = constexpr(64)
 PADDING = constexpr(128)  # inputs are padded to a multiple of this, which every tile's depth divides

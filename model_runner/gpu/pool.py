@@ -12,7 +12,7 @@ from triton.language import constexpr, tensor
 
 from model_runner.architecture import Architecture
 from model_runner.gpu.panels import split_word
-from model_runner.quantize import KV_COVERAGE
+from model_runner.kv_rounding import KV_COVERAGE
 from scheduler.plan import PAGE_TOKENS
 
 PAGE = constexpr(PAGE_TOKENS)

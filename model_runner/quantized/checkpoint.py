@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from model_runner.architecture import Architecture
-from model_runner.backend import Weights
 from model_runner.checkpoint import SafetensorsCheckpoint, check_shape
-from model_runner.quantize import GROUPS
 from model_runner.quantized.layouts import LayerLayout, find_layout
 from model_runner.quantized.scheme import Scheme
+from model_runner.rounding import GROUPS
+from model_runner.weights import Weights
 
 MATRIX = re.compile(r"(.*(?:_proj|\.gate|embed_tokens|lm_head))\.(?:weight|qweight|weight_packed)")
 # Activations, keys and values are not rounded as the checkpoint's maker planned, so their scales have no use.

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from model_runner.backend import Weights
 from model_runner.checkpoint import SafetensorsCheckpoint
 from model_runner.quantized.scheme import Scheme
 from model_runner.settings import StartupError
+from model_runner.weights import Weights
 
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of eight neighbouring outputs lies
 SCALE_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float8_e8m0fnu)

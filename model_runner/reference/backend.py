@@ -9,13 +9,13 @@ from torch.nn import functional
 
 from model_runner import host
 from model_runner.architecture import Architecture, Attention
-from model_runner.backend import Expert, Weights
 from model_runner.batch import Batch
 from model_runner.draws import Draws, Samples
-from model_runner.quantize import hadamard, round_heads
+from model_runner.kv_rounding import hadamard, round_heads
 from model_runner.reference.sampler import sample
 from model_runner.settings import RunnerSettings
 from model_runner.slots import SlotTables
+from model_runner.weights import GatedMlp, Weights
 from scheduler.plan import PAGE_TOKENS, Capacity
 
 Rows = list[Tensor]
@@ -45,7 +45,7 @@ class TorchBackend:
     def pack_gated(self, gate: Weights, up: Weights) -> Weights:
         return self.pack(Weights.stack([gate, up]))
 
-    def pack_experts(self, router: Weights, experts: Iterable[Expert]) -> Experts:
+    def pack_experts(self, router: Weights, experts: Iterable[GatedMlp]) -> Experts:
         return self.pack(router), [(self.pack_gated(gate, up), self.pack(down)) for gate, up, down in experts]
 
     def preferred_capacity(self) -> Capacity:

@@ -17,7 +17,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from model_runner.architecture import Architecture, Mixture, Rotary, group_layers
-from model_runner.backend import Expert, Weights
 from model_runner.decoder import Decoder, Layer, Mlp
 from model_runner.gpu import backend, tiles
 from model_runner.gpu.card import Card
@@ -26,9 +25,10 @@ from model_runner.gpu.matmul import Matrix, multiply
 from model_runner.gpu.panel_matmul import Routes, multiply_panels
 from model_runner.gpu.panels import pack_panels
 from model_runner.gpu.step import Rows
-from model_runner.quantize import BITS, GROUPS
+from model_runner.rounding import BITS, GROUPS
 from model_runner.settings import RunnerSettings
 from model_runner.slots import SlotTables
+from model_runner.weights import GatedMlp, Weights
 from scheduler.plan import Capacity
 
 CARDS = {
@@ -99,7 +99,7 @@ def launches(card, name):
 
     if mixture := model.mixture:
         up, down = weights(mixture.intermediate, hidden, scheme), weights(hidden, mixture.intermediate, scheme)
-        mlp = ops.pack_experts(weights(mixture.experts, hidden, None), [Expert(up, up, down)])
+        mlp = ops.pack_experts(weights(mixture.experts, hidden, None), [GatedMlp(up, up, down)])
     else:
         mlp = Mlp(matrix(2 * model.intermediate), matrix(hidden, model.intermediate))
     gain, table, [attention] = torch.empty(hidden), matrix(model.vocabulary), model.layers

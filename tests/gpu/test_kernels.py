@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from model_runner import decoder
 from model_runner.batch import Batch
-from model_runner.copies import choose_copies
 from model_runner.draws import SlotSampling
 from model_runner.gpu.card import find_card
 from model_runner.gpu.sampler import Sampler
 from model_runner.gpu.step import SPLIT_PAGES, AttentionShape, plan_attention
 from model_runner.reference.sampler import sample
 from model_runner.settings import RunnerSettings, StartupError
+from model_runner.weight_budget import choose_copies
 from scheduler.engine import Engine
 from scheduler.messages import Sampling, Submit
 from scheduler.plan import PAGE_TOKENS, Admission, Chunk

@@ -8,7 +8,6 @@ import torch
 from torch.nn.functional import silu
 
 from model_runner.architecture import Mixture
-from model_runner.backend import Weights
 from model_runner.gpu import backend, tiles
 from model_runner.gpu.card import Card, find_card
 from model_runner.gpu.matmul import Matrix, multiply
@@ -16,6 +15,7 @@ from model_runner.gpu.panel_matmul import multiply_panels
 from model_runner.gpu.panels import pack_panels
 from model_runner.gpu.step import Rows
 from model_runner.settings import StartupError
+from model_runner.weights import Weights
 from tests.gpu.conftest import DEVICE, needs_gpu
 from tests.model_runner import harness
 

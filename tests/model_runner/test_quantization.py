@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from model_runner.backend import Weights
-from model_runner.quantize import quantize
+from model_runner.rounding import quantize
 from model_runner.settings import StartupError
+from model_runner.weights import Weights
 from scheduler.engine import Engine
 from scheduler.messages import Sampling, Submit
 from tests.model_runner import harness

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_runner.architecture import Architecture
-from model_runner.backend import Expert, Weights
 from model_runner.decoder import Layer
 from model_runner.reference.backend import ACTIVATIONS
+from model_runner.weights import GatedMlp, Weights
 
 TOKENS = 16
 
@@ -40,7 +40,7 @@ class Probe:
         attended = means.view(TOKENS, model.kv_heads, -1).repeat_interleave(model.heads // model.kv_heads, 1).flatten(1)
         self._residual += self._norm(_linear(attended, layer.output), layer.output_gain)
         y = self._norm(self._residual, layer.mlp_gain)
-        if not isinstance(layer.mlp, Expert):  # too few tokens would reach each of a mixture's experts
+        if not isinstance(layer.mlp, GatedMlp):  # too few tokens would reach each of a mixture's experts
             return Importance(*map(_mean_square, (x, attended, y)))
         activated = ACTIVATIONS[model.activation](_linear(y, layer.mlp.gate)) * _linear(y, layer.mlp.up)
         self._residual += self._norm(_linear(activated, layer.mlp.down), layer.down_gain)

@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from model_runner.architecture import Architecture
-from model_runner.backend import Backend, Expert, Weights
+from model_runner.backend import Backend
 from model_runner.decoder import Decoder, Layer, Mlp
-from model_runner.probe import Importance, Probe
-from model_runner.quantize import quantize
+from model_runner.importance import Importance, Probe
 from model_runner.reading import Reader, Routed
+from model_runner.rounding import quantize
+from model_runner.weights import GatedMlp, Weights
 
 
 def load_decoders(
@@ -55,11 +56,11 @@ class _Packer:
     def layer(self, layer: Layer[Weights], importance: Importance) -> Layer[Any]:
         ops = self._ops
 
-        def rounded_mlp(mlp: Expert) -> Expert:
-            return Expert(*map(self.rounded, mlp, (importance.gate_up, importance.gate_up, importance.down)))
+        def rounded_mlp(mlp: GatedMlp) -> GatedMlp:
+            return GatedMlp(*map(self.rounded, mlp, (importance.gate_up, importance.gate_up, importance.down)))
 
         mlp: Any
-        if isinstance(layer.mlp, Expert):
+        if isinstance(layer.mlp, GatedMlp):
             gate, up, down = rounded_mlp(layer.mlp)
             mlp = Mlp(ops.pack_gated(gate, up), ops.pack(down))
         else:  # a router is small, and an error in it changes which experts run

@@ -1,0 +1,56 @@
+"""Rounds groups of weights to codes, for every back end. Like all these kernels, it gives the same bits on any host."""
+
+from model_runner.cpu.jit import Array, native, standalone
+from model_runner.cpu.machine import to_half
+from model_runner.cpu.simd import LANES, ROUNDER, Vector, fma, largest, load, maximum, minimum, splat, store, total
+
+SMALLEST_HALF = 2.0**-24
+PULL = 1e-3  # towards the last scale, which settles a group whose codes are all alike
+
+
+@standalone
+def fit_groups(
+    weights: Array, shares: Array, top: int, coverage: float, refits: int, codes: Array, scales: Array, zeros: Array
+) -> None:
+    """Alternates between rounding, and fitting a group's scale and zero by least squares weighted by `shares`.
+
+    Weights and codes are [output, group, input], and shares [group, input]. Each group's shares sum to one.
+    """
+    for output in range(len(weights)):
+        for group in range(len(shares)):
+            w = weights[output, group]
+            scale, zero = _span(w, top, coverage)
+            for _ in range(refits):
+                scale, zero = _refit(w, shares[group], top, scale, zero)
+            for i in range(0, len(w), LANES):
+                store(codes[output, group], i, _codes(load(w, i), top, scale, zero))
+            scales[output, group], zeros[output, group] = scale, zero
+
+
+@native
+def _span(w: Array, top: int, coverage: float) -> tuple[float, float]:
+    highs = lows = splat(0)
+    for i in range(0, len(w), LANES):
+        highs, lows = maximum(highs, load(w, i)), maximum(lows, 0 - load(w, i))
+    high, low = largest(highs), -largest(lows)
+    scale = max(to_half((high - low) * coverage / top), SMALLEST_HALF)
+    return scale, to_half(top / 2 - (high + low) / 2 / scale)
+
+
+@native
+def _refit(w: Array, shares: Array, top: int, scale: float, zero: float) -> tuple[float, float]:
+    code_sums = sums = products = squares = splat(0)
+    for i in range(0, len(w), LANES):
+        value, share = load(w, i), load(shares, i)
+        code = _codes(value, top, scale, zero)
+        code_sums, sums = fma(share, code, code_sums), fma(share, value, sums)
+        products, squares = fma(share * code, value, products), fma(share * code, code, squares)
+    code_mean, mean = total(code_sums), total(sums)
+    covariance, variance = total(products) - code_mean * mean, total(squares) - code_mean * code_mean
+    scale = max(to_half((covariance + PULL * scale) / (variance + PULL)), SMALLEST_HALF)
+    return scale, to_half(code_mean - mean / scale)
+
+
+@native
+def _codes(values: Vector, top: int, scale: float, zero: float) -> Vector:
+    return minimum(maximum(fma(values, 1 / scale, zero), 0), top) + ROUNDER - ROUNDER
