@@ -9,12 +9,14 @@ import numpy as np
 from benchmarks.client import Figures
 from model_runner import host
 from model_runner.architecture import Architecture
+from model_runner.cpu.instructions import host_instruction_sets
 from model_runner.cpu.jit import Array, native
+from model_runner.cpu.layout import PIECE, RESULT_WIDTH, SPAN, STREAMS, Format
 from model_runner.cpu.machine import address_of, prefetch
 from model_runner.cpu.memory import zeros
 from model_runner.cpu.products import Strips, multiply, strips_of
 from model_runner.cpu.simd import LANES, load, splat, store
-from model_runner.cpu.tile import GROUP, STREAMS, Format, host_instruction_sets, tile_addresses
+from model_runner.cpu.tile import tile_addresses
 from model_runner.cpu.workers import Items, Program, shared_workers
 
 READ_BYTES = 10**9  # not a power of two, which would put all the streams in the same cache sets
@@ -60,14 +62,15 @@ def measure_machine() -> Machine:
     data = zeros(STREAMS, parts, READ_BYTES // 4 // STREAMS // parts // LANES * LANES, huge_pages=True)
     data[:] = 1
     tiles, width, random = tile_addresses(instructions, Format(16)), instructions.columns, np.random.default_rng(0)
-    x = random.integers(-2000, 2000, (len(tiles), GROUP), np.int16)
-    words = zeros(1, GROUP // 2 // STREAMS, STREAMS, width, dtype=np.int32).transpose(2, 0, 1, 3)
+    x = zeros(len(tiles), dtype=PIECE)
+    x["values"], x["scale"] = random.integers(-2000, 2000, x["values"].shape), 1
+    words = zeros(STREAMS, 1, SPAN // 2 // STREAMS, width, dtype=np.int32)
     words[:] = random.integers(0, 2000, words.shape) * 65537
-    out = zeros(threads, len(x), width)
-    operands = tiles, x, np.ones((len(x), GROUP), np.float32), strips_of(words, 16), out
+    out = zeros(threads, len(tiles), RESULT_WIDTH)
+    operands = tiles, x, strips_of(words, 16), out
     return Machine(
         data.nbytes / _best_seconds(threads, _read, parts, data, out),
-        parts * REPEATS * x.size * width / _best_seconds(threads, _multiply, parts, *operands),
+        parts * REPEATS * x["values"].size * width / _best_seconds(threads, _multiply, parts, *operands),
     )
 
 
@@ -93,6 +96,6 @@ def _read(item: int, thread: int, data: Array, out: Array) -> None:
 
 
 @native
-def _multiply(item: int, thread: int, tiles: Array, x: Array, scales: Array, strips: Strips, out: Array) -> None:
+def _multiply(item: int, thread: int, tiles: Array, x: Array, strips: Strips, out: Array) -> None:
     for _ in range(REPEATS):
-        multiply(tiles, x, scales, strips, GROUP, strips.width, out[thread], False, strips.address)
+        multiply(tiles, x, 0, strips, SPAN, strips.width, out[thread], strips.address)

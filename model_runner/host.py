@@ -1,13 +1,17 @@
 """The cores and memory that this process may use, inside the limits of a container, a service or a batch job."""
 
 import ctypes
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 import psutil
 
 from model_runner.settings import StartupError
 
+Result = TypeVar("Result")
 CGROUP, MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -23,6 +27,12 @@ def allowed_cores() -> int:
         if quota not in ("max", "-1"):
             cores = min(cores, int(quota) // int(period))
     return max(1, cores)
+
+
+def in_parallel(function: Callable[..., Result], calls: Iterable[tuple[Any, ...]], threads: int) -> list[Result]:
+    """For the work of loading, which spends its time outside the GIL."""
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(lambda arguments: function(*arguments), calls))
 
 
 def memory() -> tuple[int, int]:

@@ -1,11 +1,10 @@
 """Rounds 16-bit weights to fewer bits as they load."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from model_runner import host
 from model_runner.weights import Weights
 
 BITS = {"int8": 8, "int4": 4, "fp8": 8}
@@ -52,7 +51,7 @@ def _to_integers(values: Tensor, bits: int, importance: Tensor | None, threads: 
         fit_groups(groups.numpy(), shares.numpy(), *settings, *(result.numpy() for result in results))
 
     parts = _parts(values.cpu())
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(fit, parts, *(torch.split(result, len(parts[0])) for result in (codes, scales, zeros))))
+    results = (torch.split(result, len(parts[0])) for result in (codes, scales, zeros))
+    host.in_parallel(fit, zip(parts, *results, strict=True), threads)
     codes, scales, zeros = (result.to(values.device) for result in (codes.flatten(1)[:, :inputs], scales, zeros))
     return Weights(codes, None, scales, zeros, bits, group)

@@ -4,20 +4,20 @@ A context is cut into splits at fixed positions. Each split gets a softmax of it
 together from first to last. One thread may fold them all, or each may be left for `finish`: the bits are the same.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
-from model_runner.cpu.machine import address_of, prefetch
+from model_runner.cpu.layout import SPAN
+from model_runner.cpu.machine import CACHE_LINE, address_of, prefetch
 from model_runner.cpu.products import INT16_LIMIT, SMALLEST_SCALE, multiply, round_to
 from model_runner.cpu.simd import LANES, exp2, fma, lane_numbers, largest, load, maximum, splat, store, total
 from model_runner.cpu.simd import where_at_least as where
-from model_runner.cpu.store import KEY, OFFSET, VALUE, VALUE_LIMIT, Cache, Heads, Queries, Step, entry_of, hadamard
-from model_runner.cpu.tile import CACHE_LINE
+from model_runner.cpu.store import KEY, OFFSET, VALUE, VALUE_LIMIT, Cache, Heads, Step, entry_of, hadamard
 from scheduler.plan import PAGE_TOKENS
 
-SPLIT = 4 * PAGE_TOKENS
+SPLIT = SPAN  # a query's weights for a split are one piece
 WEIGHT_SUM_LIMIT = 2**31 // VALUE_LIMIT - SPLIT  # so that a weighted sum of values fits int32
 # A partial result is the weighted values, then padding, then the weighted offsets, the top score and the weights' sum.
 SHIFT, PEAK, SUM = -3, -2, -1
@@ -28,23 +28,19 @@ class Scratch(NamedTuple):
 
     scores: Array
     weights: Array
-    weight_scales: Array
     results: Array
 
 
 @native
 def attend(
-    item: int, thread: int, queries: Queries, heads: Heads, step: Step, cache: Cache, scratch: Scratch, partials: Array
+    item: int, thread: int, queries: Array, heads: Heads, step: Step, cache: Cache, scratch: Scratch, partials: Array
 ) -> None:
     task, kv = divmod(item, heads.kv)
     first_row, last_row, first_split, last_split, part = step.tasks[task]
     first, count = first_row * heads.per_kv, (last_row - first_row) * heads.per_kv
-    x, x_scales = queries.values[kv, first : first + count], queries.scales[kv, first:]
-    scores, weights, results = scratch.scores[thread], scratch.weights[thread, :count], scratch.results[thread]
-    weight_scales, folded = (
-        scratch.weight_scales[thread],
-        partials[kv, first * step.partials_per_row[0] + part * count :],
-    )
+    x, weights = queries[kv, first : first + count], scratch.weights[thread, :count]
+    scores, results, size = scratch.scores[thread], scratch.results[thread], partials.shape[2] - LANES
+    folded = partials[kv, first * step.partials_per_row[0] + part * count :]
     for query in range(count):
         _clear(folded[query])
 
@@ -55,32 +51,30 @@ def attend(
     while base < end:
         stop = min(base // SPLIT * SPLIT + SPLIT, end)
         pages = table[base // PAGE_TOKENS : (stop + PAGE_TOKENS - 1) // PAGE_TOKENS]
-        _score(x, x_scales, cache, pages, kv, stop - base, scores)
+        _score(x, size, cache, pages, kv, stop - base, scores)
         for query in range(count):
             newest = position + query // heads.per_kv - base
-            peak = _scale_and_mask(scores[query], x_scales[query, 1], newest, cache, pages, kv)
-            weight_scales[query, 0] = _softmax(scores[query], peak, cache, pages, kv, weights[query], results[query])
+            peak = _scale_and_mask(scores[query], x[query].sums[0], newest, cache, pages, kv)
+            _softmax(scores[query], peak, cache, pages, kv, weights[query], results[query, : size + LANES])
         # Next comes the following split or else, most likely, this task's next head.
         upcoming = entry_of(
             cache, cache.keys, table[(stop if stop < end else start) // PAGE_TOKENS], kv + (stop == end)
         )
-        _weigh_values(weights, weight_scales, cache, pages, kv, stop - base, results, upcoming.address)
+        _weigh_values(weights, size, cache, pages, kv, stop - base, results, upcoming.address)
         for query in range(count):
-            _fold(folded[query], results[query])
+            _fold(folded[query], results[query, : size + LANES])
         base = stop
 
 
 @native
-def _score(x: Array, x_scales: Array, cache: Cache, pages: Array, kv: int, tokens: int, scores: Array) -> None:
+def _score(x: Array, size: int, cache: Cache, pages: Array, kv: int, tokens: int, scores: Array) -> None:
     for i in range(len(pages)):
         for line in range(0, cache.scales.strides[0], CACHE_LINE):
             prefetch(address_of(cache.scales[pages[i] * cache.page_stride + kv]) + line)
         keys, at = entry_of(cache, cache.keys, pages[i], kv), i * PAGE_TOKENS
         following = (i + 1) % len(pages)
         upcoming = entry_of(cache, cache.keys if following else cache.values, pages[following], kv).address
-        multiply(
-            cache.tiles, x, x_scales, keys, x.shape[1], min(PAGE_TOKENS, tokens - at), scores[:, at:], False, upcoming
-        )
+        multiply(cache.tiles, x, 0, keys, size, min(PAGE_TOKENS, tokens - at), scores[0, at:], upcoming)
 
 
 @native
@@ -103,10 +97,8 @@ def _scale_and_mask(scores: Array, query_sum: float, newest: int, cache: Cache, 
 
 
 @native
-def _softmax(
-    scores: Array, peak: np.float32, cache: Cache, pages: Array, kv: int, weights: Array, result: Array
-) -> np.float32:
-    """Round exp(score - peak) times each value's scale into `weights`, and return the scale of those."""
+def _softmax(scores: Array, peak: np.float32, cache: Cache, pages: Array, kv: int, weights: Any, result: Array) -> None:
+    """Round exp(score - peak) times each value's scale into `weights`."""
     sums = heaviest = weight_sums = shifts = splat(0)
     for page in range(len(pages)):
         scales, at = cache.scales[pages[page] * cache.page_stride + kv], page * PAGE_TOKENS
@@ -120,20 +112,18 @@ def _softmax(
             sums, heaviest, weight_sums = sums + share, maximum(heaviest, weight), weight_sums + weight
     result[SHIFT], result[PEAK], result[SUM] = total(shifts), peak, total(sums)
     scale = np.float32(max(largest(heaviest) / INT16_LIMIT, total(weight_sums) / WEIGHT_SUM_LIMIT, SMALLEST_SCALE))
-    round_to(weights, scores[: len(pages) * PAGE_TOKENS], scale)
-    return scale
+    round_to(weights.values, scores[: len(pages) * PAGE_TOKENS], scale)
+    weights.scale = scale
 
 
 @native
 def _weigh_values(
-    weights: Array, scales: Array, cache: Cache, pages: Array, kv: int, tokens: int, results: Array, afterwards: int
+    weights: Array, size: int, cache: Cache, pages: Array, kv: int, tokens: int, results: Array, afterwards: int
 ) -> None:
     for i in range(len(pages)):
-        values, at, size = entry_of(cache, cache.values, pages[i], kv), i * PAGE_TOKENS, results.shape[1] - LANES
+        values, at = entry_of(cache, cache.values, pages[i], kv), i * PAGE_TOKENS
         upcoming = entry_of(cache, cache.values, pages[i + 1], kv).address if i + 1 < len(pages) else afterwards
-        multiply(
-            cache.tiles, weights[:, at:], scales, values, min(PAGE_TOKENS, tokens - at), size, results, i > 0, upcoming
-        )
+        multiply(cache.tiles, weights, at, values, min(PAGE_TOKENS, tokens - at), size, results, upcoming)
 
 
 @native
@@ -158,7 +148,8 @@ def _fold(result: Array, part: Array) -> None:
 def finish(item: int, thread: int, partials: Array, heads: Heads, step: Step, scratch: Scratch, out: Array) -> None:
     block, kv = divmod(item, heads.kv)
     first_row, last_row = step.blocks[block]
-    count, parts, result = (last_row - first_row) * heads.per_kv, step.partials_per_row[0], scratch.results[thread, 0]
+    count, parts = (last_row - first_row) * heads.per_kv, step.partials_per_row[0]
+    result = scratch.results[thread, 0, : partials.shape[2]]
     for query in range(count):
         _clear(result)
         for part in range(parts):

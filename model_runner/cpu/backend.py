@@ -16,14 +16,14 @@ from model_runner.cpu import attention, linear, store
 from model_runner.cpu import experts as mixing
 from model_runner.cpu.division import item_columns, row_blocks
 from model_runner.cpu.experts import Experts, Routes
+from model_runner.cpu.instructions import host_instruction_sets
 from model_runner.cpu.jit import Array
+from model_runner.cpu.layout import PIECE, RESULT_WIDTH, SPAN
 from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Cut, Matrix
 from model_runner.cpu.memory import padded, zeros
-from model_runner.cpu.packing import Packer, interleave
+from model_runner.cpu.packing import Packer
 from model_runner.cpu.pool import AttentionWork, Pool
-from model_runner.cpu.products import Integers
 from model_runner.cpu.sampler import CpuSampler
-from model_runner.cpu.tile import GROUP, RUN, host_instruction_sets
 from model_runner.cpu.workers import Items, Program, shared_workers
 from model_runner.draws import Draws, Samples
 from model_runner.settings import RunnerSettings, StartupError
@@ -36,7 +36,7 @@ ACTIVATIONS = {"silu": linear.SILU, "gelu_tanh": linear.GELU_TANH}
 
 @dataclass(frozen=True)
 class Rows:
-    values: Any  # float32 [row, padded width], or Integers
+    values: Array  # float32 [row, padded width], or pieces
     count: Array  # one number: how many rows the step uses
 
 
@@ -44,8 +44,8 @@ class CpuBackend:
     formats: tuple[str, ...] = ("int4", "int8")
 
     def __init__(self, model: Architecture, settings: RunnerSettings) -> None:
-        if model.head_size > GROUP:
-            raise StartupError(f"attention heads of more than {GROUP} values are not supported")
+        if model.head_size > SPAN:
+            raise StartupError(f"attention heads of more than {SPAN} values are not supported")
         self._model, self._instructions = model, host_instruction_sets()[0]
         self._threads = settings.threads or 1
         self._workers = shared_workers(self._threads)
@@ -53,7 +53,7 @@ class CpuBackend:
         self.device = torch.device("cpu")
         self.description = f"cpu ({self._threads} threads, {self._instructions.name})"
         self.arithmetic = "int16"
-        self._packer, self._kv_bits = Packer(self._instructions, self._workers), settings.kv_bits
+        self._packer, self._kv_bits = Packer(self._instructions, self._threads), settings.kv_bits
         self._buffers: dict[tuple[Any, ...], Array] = {}
         self._cuts: dict[tuple[int, int, int], Cut] = {}  # by which rows, items a block and columns an item
 
@@ -61,16 +61,16 @@ class CpuBackend:
         return self._packer.pack(weights)
 
     def pack_gated(self, gate: Weights, up: Weights) -> Matrix:
-        return self._packer.pack(interleave(gate, up))
+        return self._packer.pack(gate, up)
 
     def pack_experts(self, router: Weights, experts: Iterable[GatedMlp]) -> Experts:
         assert self._model.mixture
         matrices: list[Matrix] = []
         for index, (gate, up, down) in enumerate(experts):
-            parts = interleave(gate, up), down
-            matrices = matrices or [self._packer.allocate(part, self._model.mixture.experts) for part in parts]
+            parts = (gate, up), (down,)
+            matrices = matrices or [self._packer.allocate(*part, copies=self._model.mixture.experts) for part in parts]
             for matrix, part in zip(matrices, parts, strict=True):
-                self._packer.fill(matrix, index, part)
+                self._packer.fill(matrix, index, *part)
         return Experts(self.pack(router), *matrices)
 
     def preferred_capacity(self) -> Capacity:
@@ -96,7 +96,8 @@ class CpuBackend:
         self._rotations = {r: r.table(capacity.context).numpy() if r else zeros(0, 2, 0) for r in rotaries}
         self._row_count, self._output_count = np.zeros((2, 1), np.int64)
         self._output_rows = zeros(capacity.step_outputs, dtype=np.int64)
-        self._products, self._normed = zeros(threads, BLOCK_ROWS, PANEL), zeros(threads, padded(model.hidden, PANEL))
+        self._products = zeros(threads, BLOCK_ROWS, RESULT_WIDTH)
+        self._normed = zeros(threads, padded(model.hidden, PANEL))
         self._logits = zeros(capacity.step_outputs, padded(model.vocabulary, PANEL))
         self._sampler = CpuSampler(self._logits, model.vocabulary, self._tokens, threads)
 
@@ -121,7 +122,7 @@ class CpuBackend:
         return Rows(out, self._row_count)
 
     def norm(self, residual: Rows, gain: Tensor) -> Rows:
-        out = self._integers(len(gain))
+        out = self._pieces(len(gain))
         self._program.add(linear.norm, Items(residual.count), residual.values, *self._norming(gain), self._normed, out)
         return Rows(out, residual.count)
 
@@ -145,10 +146,10 @@ class CpuBackend:
         routes, chosen = self._routes, mixture.chosen
         add(mixing.route, Items(x.count), self.linear(x, experts.router).values, int(mixture.renormalize), routes)
         add(mixing.sort, Items(np.ones(1, np.int64)), x.count, routes)
-        inputs = self._integers(model.hidden, chosen, "sorted")  # apart from x, even if one expert is chosen
-        add(mixing.scatter, Items(x.count), x.values, routes, inputs)
+        inputs = self._pieces(model.hidden, chosen, "sorted")  # apart from x, even if one expert is chosen
+        add(mixing.scatter, Items(x.count), x.values.view(np.float32), routes, inputs.view(np.float32))
 
-        def multiply(x: Integers, matrix: Matrix, finish: int, out: Array) -> Rows:
+        def multiply(x: Array, matrix: Matrix, finish: int, out: Array) -> Rows:
             items = Items(routes.block_count, times=len(matrix.scales) // mixture.experts // PANEL)
             add(mixing.linear, items, x, routes, matrix, finish, self._products, out)
             return Rows(out, routes.place_count)
@@ -205,23 +206,24 @@ class CpuBackend:
         self._program.add(linear.linear, items, self._rounded(x), cut, matrix, finish, self._products, out)
         return Rows(out, x.count)
 
-    def _rounded(self, x: Rows, per_row: int = 1) -> Integers:
-        if isinstance(x.values, Integers):
+    def _rounded(self, x: Rows, per_row: int = 1) -> Array:
+        if x.values.dtype == PIECE:
             return x.values
-        out = self._integers(x.values.shape[1], per_row)
+        out = self._pieces(x.values.shape[1], per_row)
         self._program.add(linear.round_rows, Items(x.count), x.values, out)
         return out
 
     def _norming(self, gain: Tensor) -> tuple[Array, int, float]:
         return _pad_to(gain, padded(len(gain), PANEL)), len(gain), self._model.norm_epsilon
 
-    def _integers(self, width: int, per_row: int = 1, purpose: str = "rounded") -> Integers:
-        # One more panel keeps rows of a power of two from falling in the same cache sets.
-        values = self._buffer(f"{purpose} values", width + PANEL, per_row, np.int16)
-        return Integers(values, self._buffer(f"{purpose} scales", 2 * padded(width, PANEL) // RUN, per_row))
+    def _pieces(self, width: int, per_row: int = 1, purpose: str = "rounded") -> Array:
+        count = -(-width // SPAN) | 1  # odd, so that rows fall in different cache sets
+        return self._shared(purpose, (self._capacity.step_tokens * per_row, count), PIECE)
 
-    def _buffer(self, purpose: str, width: int, per_row: int = 1, dtype: Any = np.float32) -> Array:
-        shape = self._capacity.step_tokens * per_row, padded(width, PANEL)
+    def _buffer(self, purpose: str, width: int, per_row: int = 1) -> Array:
+        return self._shared(purpose, (self._capacity.step_tokens * per_row, padded(width, PANEL)), np.float32)
+
+    def _shared(self, purpose: str, shape: tuple[int, int], dtype: Any) -> Array:
         if (purpose, shape) not in self._buffers:
             self._buffers[purpose, shape] = zeros(*shape, dtype=dtype)
         return self._buffers[purpose, shape]

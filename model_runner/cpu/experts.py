@@ -8,7 +8,6 @@ import numpy as np
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Matrix, multiply_block
 from model_runner.cpu.memory import zeros
-from model_runner.cpu.products import Integers
 from model_runner.cpu.simd import LANES, fma, load, store
 
 
@@ -77,17 +76,16 @@ def sort(item: int, thread: int, rows: Array, routes: Routes) -> None:
 
 
 @native
-def scatter(row: int, thread: int, x: Integers, routes: Routes, out: Integers) -> None:
+def scatter(row: int, thread: int, x: Array, routes: Routes, out: Array) -> None:
+    """Copies pieces, which are given as float32: Numba compiles the copying of a record very slowly."""
     for place in routes.places[row]:
-        for i in range(x.values.shape[1]):
-            out.values[place, i] = x.values[row, i]
-        for i in range(x.scales.shape[1]):
-            out.scales[place, i] = x.scales[row, i]
+        for i in range(0, x.shape[1], LANES):
+            store(out[place], i, load(x[row], i))
 
 
 @native
 def linear(
-    item: int, thread: int, x: Integers, routes: Routes, matrix: Matrix, finish: int, scratch: Array, out: Array
+    item: int, thread: int, x: Array, routes: Routes, matrix: Matrix, finish: int, scratch: Array, out: Array
 ) -> None:
     columns = len(matrix.scales) // len(routes.next_place)
     block, panel = divmod(item, columns // PANEL)

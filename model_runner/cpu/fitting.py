@@ -1,7 +1,7 @@
 """Rounds groups of weights to codes, for every back end. Like all these kernels, it gives the same bits on any host."""
 
 from model_runner.cpu.jit import Array, native, standalone
-from model_runner.cpu.machine import to_half
+from model_runner.cpu.machine import from_half, half_bits
 from model_runner.cpu.simd import LANES, ROUNDER, Vector, fma, largest, load, maximum, minimum, splat, store, total
 
 SMALLEST_HALF = 2.0**-24
@@ -33,8 +33,8 @@ def _span(w: Array, top: int, coverage: float) -> tuple[float, float]:
     for i in range(0, len(w), LANES):
         highs, lows = maximum(highs, load(w, i)), maximum(lows, 0 - load(w, i))
     high, low = largest(highs), -largest(lows)
-    scale = max(to_half((high - low) * coverage / top), SMALLEST_HALF)
-    return scale, to_half(top / 2 - (high + low) / 2 / scale)
+    scale = max(_as_half((high - low) * coverage / top), SMALLEST_HALF)
+    return scale, _as_half(top / 2 - (high + low) / 2 / scale)
 
 
 @native
@@ -47,8 +47,13 @@ def _refit(w: Array, shares: Array, top: int, scale: float, zero: float) -> tupl
         products, squares = fma(share * code, value, products), fma(share * code, code, squares)
     code_mean, mean = total(code_sums), total(sums)
     covariance, variance = total(products) - code_mean * mean, total(squares) - code_mean * code_mean
-    scale = max(to_half((covariance + PULL * scale) / (variance + PULL)), SMALLEST_HALF)
-    return scale, to_half(code_mean - mean / scale)
+    scale = max(_as_half((covariance + PULL * scale) / (variance + PULL)), SMALLEST_HALF)
+    return scale, _as_half(code_mean - mean / scale)
+
+
+@native
+def _as_half(value: float) -> float:
+    return float(from_half(half_bits(value)))
 
 
 @native

@@ -7,7 +7,7 @@ import numpy as np
 
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.machine import from_half
-from model_runner.cpu.products import Integers, Strips, get_column, multiply, shifted, to_integers
+from model_runner.cpu.products import Strips, get_column, multiply, shifted, to_pieces
 from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimum, splat, store, total
 
 PANEL = 64  # the most columns in one item of work; every width is padded with zeros to a multiple
@@ -63,11 +63,9 @@ def normalize(x: Array, gain: Array, size: int, epsilon: float, out: Array) -> N
 
 
 @native
-def norm(
-    row: int, thread: int, x: Array, gain: Array, size: int, epsilon: float, scratch: Array, out: Integers
-) -> None:
+def norm(row: int, thread: int, x: Array, gain: Array, size: int, epsilon: float, scratch: Array, out: Array) -> None:
     normalize(x[row], gain, size, epsilon, scratch[thread])
-    to_integers(out, row, scratch[thread])
+    to_pieces(out, row, scratch[thread])
 
 
 @native
@@ -78,8 +76,8 @@ def add_norm(row: int, thread: int, x: Array, gain: Array, size: int, epsilon: f
 
 
 @native
-def round_rows(row: int, thread: int, x: Array, out: Integers) -> None:
-    to_integers(out, row, x[row])
+def round_rows(row: int, thread: int, x: Array, out: Array) -> None:
+    to_pieces(out, row, x[row])
 
 
 @native
@@ -97,9 +95,7 @@ class Cut(NamedTuple):
 
 
 @native
-def linear(
-    item: int, thread: int, x: Integers, cut: Cut, matrix: Matrix, finish: int, scratch: Array, out: Array
-) -> None:
+def linear(item: int, thread: int, x: Array, cut: Cut, matrix: Matrix, finish: int, scratch: Array, out: Array) -> None:
     block, part = divmod(item, len(matrix.scales) // cut.columns)
     rows = cut.rows[0] * block // cut.blocks[0], cut.rows[0] * (block + 1) // cut.blocks[0]
     column = part * cut.columns
@@ -108,7 +104,7 @@ def linear(
 
 @native
 def multiply_block(
-    x: Integers,
+    x: Array,
     rows: tuple[int, int],
     matrix: Matrix,
     column: int,
@@ -124,9 +120,8 @@ def multiply_block(
     strips = shifted(matrix.strips, strip * matrix.strips.strip_stride, strip * matrix.strips.groups_stride)
     # One pass streams the weights. Several passes work on one strip while they fetch the next.
     single_pass = last - first <= len(matrix.tiles)
-    upcoming = strips.address + (TURNS_AHEAD * strips.turn_stride if single_pass else strips.strip_stride)
-    values, scales = x.values[first:last], x.scales[first:]
-    multiply(matrix.tiles, values, scales, strips, matrix.inputs, columns, products, False, upcoming)
+    upcoming = strips.address + (TURNS_AHEAD * 4 * strips.width if single_pass else strips.strip_stride)
+    multiply(matrix.tiles, x[first:last], 0, strips, matrix.inputs, columns, products, upcoming)
 
     for row in range(first, last):
         sums, result = products[row - first], out[row]

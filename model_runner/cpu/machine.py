@@ -5,10 +5,11 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from model_runner.cpu.emitter import I32, I64
 from model_runner.cpu.jit import instruction
-from model_runner.cpu.simd import I32, call_llvm
+from model_runner.cpu.simd import call_llvm
 
-I64 = ir.IntType(64)
+CACHE_LINE = 64
 
 read = types.ExternalFunction("read", types.int64(types.int32, types.int64, types.int64))
 write = types.ExternalFunction("write", types.int64(types.int32, types.int64, types.int64))
@@ -41,23 +42,23 @@ def from_half(typing: Any, bits: Any) -> Any:
 
 
 @instruction
-def to_half(typing: Any, value: Any) -> Any:
-    """The nearest number that float16 holds."""
-
+def half_bits(typing: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.fpext(builder.fptrunc(values[0], ir.HalfType()), ir.FloatType())
+        return builder.bitcast(builder.fptrunc(values[0], ir.HalfType()), ir.IntType(16))
 
-    return types.float32(types.float32), emit
+    return types.int16(types.float32), emit
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    line = builder.inttoptr(address, I64.as_pointer())
+def emit_prefetch(builder: Any, line: Any) -> None:
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))  # read, into L2, data
 
 
 @instruction
 def prefetch(typing: Any, address: Any) -> Any:
-    return types.void(types.int64), lambda context, builder, signature, values: emit_prefetch(builder, values[0])
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        emit_prefetch(builder, builder.inttoptr(values[0], I64.as_pointer()))
+
+    return types.void(types.int64), emit
 
 
 @instruction

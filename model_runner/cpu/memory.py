@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from model_runner.cpu.jit import Array
-from model_runner.cpu.tile import CACHE_LINE
+from model_runner.cpu.machine import CACHE_LINE
 
 ARENA_BYTES = 256 << 20
 

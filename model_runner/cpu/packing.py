@@ -5,33 +5,36 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from model_runner.cpu.jit import Array, native
+from model_runner import host
+from model_runner.cpu.instructions import InstructionSet
+from model_runner.cpu.jit import Array, standalone
+from model_runner.cpu.layout import SPAN, STREAMS, Format
 from model_runner.cpu.linear import PANEL, Matrix
-from model_runner.cpu.memory import Arena, padded, zeros
+from model_runner.cpu.machine import half_bits
+from model_runner.cpu.memory import Arena, padded
 from model_runner.cpu.products import put_column, round_to, safe_scale, strips_of
-from model_runner.cpu.simd import LANES
-from model_runner.cpu.tile import GROUP, STREAMS, Format, InstructionSet, tile_addresses
-from model_runner.cpu.workers import Items, Program, Workers
+from model_runner.cpu.tile import tile_addresses
 from model_runner.weights import Weights
 
 NARROW_FORMATS = {8: Format(8, group=64), 4: Format(4, group=32)}
 SCALE_BOOST = 256  # keeps small scales out of float16's subnormal range
-STAGED_COLUMNS = 256  # widened to float32 at a time
+PART_WEIGHTS = 1 << 18  # that a thread widens to float32 at a time, and that stay in its cache
 
 
 class Packer:
-    def __init__(self, instructions: InstructionSet, workers: Workers) -> None:
-        self._instructions, self._workers, self._arena = instructions, workers, Arena()
+    def __init__(self, instructions: InstructionSet, threads: int) -> None:
+        self._instructions, self._threads, self._arena = instructions, threads, Arena()
 
-    def pack(self, weights: Weights) -> Matrix:
-        matrix = self.allocate(weights, copies=1)
-        self.fill(matrix, 0, weights)
+    def pack(self, *sides: Weights) -> Matrix:
+        """One layer; or gate and up, of which each panel then gets half a panel each."""
+        matrix = self.allocate(*sides, copies=1)
+        self.fill(matrix, 0, *sides)
         return matrix
 
-    def allocate(self, like: Weights, copies: int) -> Matrix:
-        """A matrix with room for several sets of weights, side by side."""
-        form, width = _format_for(like), self._instructions.columns
-        columns, inputs = copies * padded(len(like.values), PANEL), padded(like.values.shape[1], PANEL)
+    def allocate(self, *sides: Weights, copies: int) -> Matrix:
+        """A matrix with room for several sets of such weights, side by side."""
+        form, width = _format_for(sides[0]), self._instructions.columns
+        columns, inputs = copies * _columns(sides), padded(sides[0].values.shape[1], PANEL)
         words = self._arena.zeros(STREAMS, columns // width, inputs // form.inputs_per_turn, width, dtype=np.int32)
         groups = self._arena.zeros(
             columns // width, inputs // form.group if form.group else 0, 2, width, dtype=np.int16
@@ -41,46 +44,19 @@ class Packer:
             strips_of(words, form.bits, groups), groups, scales, bias, inputs, tile_addresses(self._instructions, form)
         )
 
-    def fill(self, matrix: Matrix, copy: int, weights: Weights) -> None:
-        outputs, inputs = weights.values.shape
-        start, narrow = copy * padded(outputs, PANEL), matrix.strips.bits < 16
-        if weights.bias is not None:
-            matrix.bias[start : start + outputs] = weights.bias.float()
-        if narrow:
-            self._fill_groups(matrix, start, weights)
-        staged, (first, count) = torch.zeros(STAGED_COLUMNS, matrix.inputs), np.array([[start], [0]])
-        program, scratch = Program(), zeros(self._workers.threads, matrix.inputs, dtype=np.int16)
-        program.add(_pack_columns, Items(count, per=LANES), matrix, first, staged.numpy(), scratch)
-        for row in range(0, outputs, STAGED_COLUMNS):
-            part = weights.rows(row, row + STAGED_COLUMNS)
-            count[0] = len(part.values)
-            staged[: count[0], :inputs], staged[count[0] :] = part.values if narrow else part.widened(), 0
-            self._workers.run(program)
-            first += count
-
-    def _fill_groups(self, matrix: Matrix, start: int, weights: Weights) -> None:
-        assert weights.scales is not None and weights.zeros is not None
-        _, count, _, width = matrix.groups.shape
-        ours = torch.arange(count) * (matrix.inputs // count) // weights.group  # one of theirs may span several
-        both = torch.stack([weights.scales * SCALE_BOOST, weights.zeros], dim=-1).half()
-        both = _whole_panels(both[:, ours.clamp(max=both.shape[1] - 1)])
-        strips = torch.unflatten(both, 0, (-1, width)).permute(0, 2, 3, 1).view(torch.int16)
-        torch.from_numpy(matrix.groups)[start // width :][: len(strips)] = strips
+    def fill(self, matrix: Matrix, copy: int, *sides: Weights) -> None:
+        outputs, share = np.arange(len(sides[0].values)), PANEL // len(sides)
+        rows = padded(PART_WEIGHTS // matrix.inputs + 1, share)
+        for side, weights in enumerate(sides):
+            columns = copy * _columns(sides) + outputs // share * PANEL + side * share + outputs % share
+            if weights.bias is not None:
+                matrix.bias[columns] = weights.bias.float()
+            parts = [(matrix, columns[i : i + rows], weights.rows(i, i + rows)) for i in outputs[::rows]]
+            host.in_parallel(_fill_part, parts, self._threads)
 
 
-def interleave(gate: Weights, up: Weights) -> Weights:
-    """Each panel gets half a panel of gate columns, and then the matching up columns."""
-
-    def join(parts: list[Tensor]) -> Tensor:
-        return torch.stack(
-            [torch.unflatten(_whole_panels(part), 0, (-1, PANEL // 2)) for part in parts], dim=1
-        ).flatten(0, 2)
-
-    return Weights.stack([gate, up], join)
-
-
-def _whole_panels(rows: Tensor) -> Tensor:
-    return pad(rows, (0, 0) * (rows.dim() - 1) + (0, -len(rows) % PANEL)) if len(rows) % PANEL else rows
+def _columns(sides: tuple[Weights, ...]) -> int:
+    return len(sides) * padded(len(sides[0].values), PANEL)
 
 
 def _format_for(weights: Weights) -> Format:
@@ -90,14 +66,40 @@ def _format_for(weights: Weights) -> Format:
     return form if form and form.group and (whole_row or weights.group % form.group == 0) else Format(16)
 
 
-@native
-def _pack_columns(item: int, thread: int, matrix: Matrix, first: Array, staged: Array, scratch: Array) -> None:
-    for row in range(item * LANES, (item + 1) * LANES):
-        scale = np.float32(1)
-        if matrix.strips.bits == 16:
-            scale = safe_scale(staged[row, :GROUP])
-            for start in range(GROUP, matrix.inputs, GROUP):
-                scale = max(scale, safe_scale(staged[row, start : start + GROUP]))
-        matrix.scales[first[0] + row] = scale if matrix.strips.bits == 16 else 1 / SCALE_BOOST
-        round_to(scratch[thread], staged[row], scale)
-        put_column(matrix.strips, first[0] + row, scratch[thread])
+def _fill_part(matrix: Matrix, columns: Array, part: Weights) -> None:
+    def padded_array(values: Tensor) -> Array:
+        extra = matrix.inputs - values.shape[1]
+        return (pad(values, (0, extra)) if extra else values).contiguous().numpy()
+
+    if matrix.strips.bits == 16:
+        _pack_floats(matrix, columns, padded_array(part.widened().float()), np.empty(matrix.inputs, np.int16))
+    else:
+        assert part.scales is not None and part.zeros is not None
+        groups = torch.stack([part.scales, part.zeros]).numpy()
+        _pack_codes(matrix, columns, padded_array(part.values), groups, part.group)
+
+
+@standalone
+def _pack_floats(matrix: Matrix, columns: Array, weights: Array, rounded: Array) -> None:
+    for row, column in enumerate(columns):
+        scale = np.float32(0)
+        for start in range(0, matrix.inputs, SPAN):
+            scale = max(scale, safe_scale(weights[row, start : start + SPAN]))
+        matrix.scales[column] = scale
+        round_to(rounded, weights[row], scale)
+        put_column(matrix.strips, column, rounded)
+
+
+@standalone
+def _pack_codes(matrix: Matrix, columns: Array, codes: Array, groups: Array, their_group: int) -> None:
+    """`groups` is [scale or zero, row, group]. One of them may span several of ours."""
+    count = matrix.groups.shape[1]
+    for group in range(count):
+        theirs = min(group * matrix.inputs // count // their_group, groups.shape[2] - 1)
+        for row, column in enumerate(columns):
+            strip, lane = divmod(np.uint32(column), np.uint32(matrix.strips.width))
+            matrix.groups[strip, group, 0, lane] = half_bits(groups[0, row, theirs] * SCALE_BOOST)
+            matrix.groups[strip, group, 1, lane] = half_bits(groups[1, row, theirs])
+    for row, column in enumerate(columns):
+        matrix.scales[column] = 1 / SCALE_BOOST
+        put_column(matrix.strips, column, codes[row])

@@ -7,12 +7,14 @@ import numpy as np
 from model_runner.architecture import Architecture, Attention
 from model_runner.batch import Batch
 from model_runner.cpu.attention import SPLIT, Scratch
+from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.jit import Array
+from model_runner.cpu.layout import PIECE, RESULT_WIDTH, STREAMS, Format
 from model_runner.cpu.memory import padded, zeros
 from model_runner.cpu.products import strips_of
 from model_runner.cpu.simd import LANES
-from model_runner.cpu.store import Cache, Heads, Queries, Step
-from model_runner.cpu.tile import STREAMS, Format, InstructionSet, tile_addresses
+from model_runner.cpu.store import Cache, Heads, Step
+from model_runner.cpu.tile import tile_addresses
 from model_runner.cpu.workers import Items
 from model_runner.kv_rounding import KV_COVERAGE, hadamard_size
 from scheduler.plan import PAGE_TOKENS, Capacity
@@ -61,14 +63,13 @@ class AttentionWork:
         queries = self._block_rows * per_kv
         narrowing = (1, 1.0) if bits == 16 else (hadamard_size(model.head_size), KV_COVERAGE[bits])
         self.heads = Heads(kv, per_kv, model.head_size, model.attention_scale, model.norm_epsilon, *narrowing)
-        self.queries = Queries(zeros(kv, rows * per_kv, size, dtype=np.int16), zeros(kv, rows * per_kv, 2))
+        self.queries = zeros(kv, rows * per_kv, dtype=PIECE)  # a head is one piece
         self.partials = zeros(kv, partial_rows * per_kv, size + LANES)
         self.head_scratch = zeros(threads, size), zeros(threads, size, dtype=np.int16)
         self.scratch = Scratch(
-            scores=zeros(threads, queries, SPLIT + LANES),  # padded, so that rows fall in different cache sets
-            weights=zeros(threads, queries, SPLIT + 2 * LANES, dtype=np.int16),
-            weight_scales=zeros(threads, padded(queries, LANES), 1),
-            results=zeros(threads, queries, size + LANES),
+            scores=zeros(threads, queries, RESULT_WIDTH),
+            weights=zeros(threads, queries, dtype=PIECE),
+            results=zeros(threads, queries, RESULT_WIDTH),
         )
         shapes = [rows], [rows], [rows, 2], [partial_rows, 5], [1]
         self.step = Step(*(zeros(*shape, dtype=np.int64) for shape in shapes))

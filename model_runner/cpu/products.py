@@ -6,22 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
+from model_runner.cpu.layout import RESULT_WIDTH, RUN, SPAN, STREAMS
 from model_runner.cpu.machine import address_of, call, int16_pointer
 from model_runner.cpu.simd import LANES, absolute, fma, largest, load, maximum, splat, store, total
-from model_runner.cpu.tile import GROUP, RUN, STREAMS
 
 INT16_LIMIT = 32767
 # A dot product is at most the product of the two lengths, so vectors no longer than this cannot overflow int32.
 # Scaling by length instead of by the largest value leaves about 13 bits for a typical value, and 15 for an outlier.
 LENGTH_LIMIT = 46300
 SMALLEST_SCALE = 1e-30
-
-
-class Integers(NamedTuple):
-    """Rows as int16, with one scale for each GROUP of a row's values."""
-
-    values: Array
-    scales: Array  # for each RUN of a row, its scale and then its sum
 
 
 @native
@@ -41,25 +34,25 @@ def round_to(out: Array, x: Array, scale: np.float32) -> None:
 
 
 @native
-def to_integers(out: Integers, row: int, x: Array) -> None:
-    values = out.values[row]
-    for first in range(0, len(x), GROUP):
-        scale = safe_scale(x[first : first + GROUP])
-        round_to(values[first:], x[first : first + GROUP], scale)
-        for i in range(first, min(first + GROUP, len(x)), RUN):
+def to_pieces(out: Array, row: int, x: Array) -> None:
+    for first in range(0, len(x), SPAN):
+        piece, part = out[row, first // SPAN], x[first : first + SPAN]
+        piece.scale = safe_scale(part)
+        round_to(piece.values, part, piece.scale)
+        for i in range(0, len(part), RUN):
             # Summed after rounding, so that a zero point takes away exactly what it added to the product.
-            out.scales[row, i // RUN * 2] = scale
-            out.scales[row, i // RUN * 2 + 1] = scale * total(load(values, i) + load(values, i + LANES))
+            piece.sums[i // RUN] = piece.scale * total(load(piece.values, i) + load(piece.values, i + LANES))
+        for run in range(0, len(part) // RUN, 2):
+            piece.double_sums[run] = piece.sums[run] + piece.sums[run + 1]
 
 
 class Strips(NamedTuple):
-    """The right-hand side of a product: words at [strip, turn, stream, column], with strides in bytes."""
+    """The right side of a product. Strides are in bytes."""
 
     address: int
     width: int  # columns in a strip
     bits: int
     strip_stride: int
-    turn_stride: int
     stream_stride: int
     groups: int  # the address of float16 [strip, group, scale or zero, column], in formats that have them
     groups_stride: int
@@ -67,24 +60,21 @@ class Strips(NamedTuple):
 
 def strips_of(words: Array, bits: int, groups: Array | None = None) -> Strips:
     """From int32 [stream, strip, turn, column]. The caller keeps the arrays alive."""
-    stream_stride, strip_stride, turn_stride, _ = words.strides
+    stream_stride, strip_stride = words.strides[:2]
     grouping = (0, 0) if groups is None else (groups.ctypes.data, groups.strides[0])
-    return Strips(words.ctypes.data, words.shape[3], bits, strip_stride, turn_stride, stream_stride, *grouping)
+    return Strips(words.ctypes.data, words.shape[3], bits, strip_stride, stream_stride, *grouping)
 
 
 @native
 def shifted(strips: Strips, offset: int, groups_offset: int) -> Strips:
-    address, width, bits, strip_stride, turn_stride, stream_stride, groups, groups_stride = strips
-    return Strips(
-        address + offset, width, bits, strip_stride, turn_stride, stream_stride, groups + groups_offset, groups_stride
-    )
+    return Strips(strips.address + offset, *strips[1:5], strips.groups + groups_offset, strips.groups_stride)
 
 
 @native
 def _words(strips: Strips, strip: int, word: int) -> Any:
     """The two halves of one word of each of a strip's columns."""
     turn, stream = word // STREAMS, word % STREAMS
-    at = strips.address + strip * strips.strip_stride + turn * strips.turn_stride + stream * strips.stream_stride
+    at = strips.address + strip * strips.strip_stride + turn * 4 * strips.width + stream * strips.stream_stride
     return int16_pointer(at)
 
 
@@ -130,33 +120,26 @@ def put_input(strips: Strips, index: int, values: Array) -> None:
 
 @native
 def multiply(
-    tiles: Array,
-    x: Array,
-    scales: Array,
-    strips: Strips,
-    inputs: int,
-    columns: int,
-    out: Array,
-    add: bool,
-    upcoming: int,
+    tiles: Array, x: Array, skipped: int, strips: Strips, inputs: int, columns: int, out: Array, upcoming: int
 ) -> None:
-    """out (+)= x[:, :inputs] @ strips[:inputs, :columns], meanwhile fetching strips of that shape at `upcoming`.
+    """out = x @ strips[:inputs, :columns], meanwhile fetching strips of that shape at `upcoming`.
 
+    If some inputs of x's one piece are `skipped`, this continues their product, and adds to `out`.
     Inputs are rounded up to whole turns, and columns to whole strips.
     """
     rows, tallest, turns = len(x), len(tiles), (inputs * strips.bits + STREAMS * 32 - 1) // (STREAMS * 32)
     passes = 1 if rows <= tallest else (rows + tallest - 1) // tallest
     height, taller = (rows, 0) if passes == 1 else divmod(rows, passes)
     # The passes over a strip share the fetching, so that memory is busy during all of them.
-    step = strips.turn_stride if passes == 1 else strips.turn_stride // passes + 1
+    step = 4 * strips.width if passes == 1 else 4 * strips.width // passes + 1
     column, address, groups = 0, strips.address, strips.groups
     while column < columns:
         row = 0
         for index in range(passes):
             count = height + (index < taller)
-            left = (address_of(x[row]), x.strides[0], address_of(scales[row]), scales.strides[0])
-            right = (address, strips.turn_stride, strips.stream_stride, groups, inputs)
-            result = (address_of(out[row]) + 4 * column, out.strides[0], int(add))
+            left = (address_of(x) + row * x.strides[0], x.strides[0], skipped, inputs)
+            right = (address, strips.stream_stride, groups)
+            result = (address_of(out) + 4 * (row * RESULT_WIDTH + column),)
             fetch = (upcoming + address - strips.address + index * step * turns, step)
             call(tiles[count - 1], left + right + result + fetch)
             row += count

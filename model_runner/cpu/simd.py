@@ -10,11 +10,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from model_runner.cpu.emitter import I32
 from model_runner.cpu.jit import instruction, native
 
 LANES = 16
 LOG2_E = float(np.log2(np.e))
-I32 = ir.IntType(32)
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 
 Vector = Any  # in annotations; compiled code sees VECTOR

@@ -1,7 +1,7 @@
 """The KV cache's layout, and the kernel that fills it. A page's keys and values are strips, as weights are."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,13 +46,6 @@ class Heads(NamedTuple):
     coverage: float  # the share of a head's range that a narrow format's codes span
 
 
-class Queries(NamedTuple):
-    """[KV head, row * per_kv + member]"""
-
-    values: Array
-    scales: Array  # the scale, and the sum of the values; both give scores in units of log 2
-
-
 @native
 def entry_of(cache: Cache, strips: Strips, page: int, kv: int) -> Strips:
     return shifted(strips, (page * cache.page_stride + kv) * cache.entry_bytes, 0)
@@ -69,7 +62,7 @@ def rotate_and_store(
     step: Step,
     cache: Cache,
     scratch: tuple[Array, Array],
-    queries: Queries,
+    queries: Array,
 ) -> None:
     block, kv = divmod(item, heads.kv)
     head, codes = scratch[0][thread], scratch[1][thread]
@@ -88,7 +81,7 @@ def rotate_and_store(
                 _rotate(head, rotations[position, 0], rotations[position, 1])
             hadamard(head[: heads.size], heads.spread)
             if part < 0:
-                _keep_query(head, heads, queries, kv, row * heads.per_kv + member)
+                _keep_query(head, heads.score_scale, queries[kv, row * heads.per_kv + member])
                 continue
             scales = cache.scales[page * cache.page_stride + kv]
             if cache.keys.bits == 16:
@@ -122,14 +115,14 @@ def hadamard(head: Array, size: int) -> None:
 
 
 @native
-def _keep_query(head: Array, heads: Heads, queries: Queries, kv: int, index: int) -> None:
-    scale, rounded = safe_scale(head), queries.values[kv, index]
-    round_to(rounded, head, scale)
-    total = 0
-    for i in range(len(rounded)):
-        total += rounded[i]
-    queries.scales[kv, index, 0] = scale * heads.score_scale * LOG2_E
-    queries.scales[kv, index, 1] = queries.scales[kv, index, 0] * total
+def _keep_query(head: Array, score_scale: float, piece: Any) -> None:
+    """Its scale gives scores in units of log 2, and its first sum is of the whole head."""
+    scale, values, total = safe_scale(head), piece.values, 0
+    round_to(values, head, scale)
+    for i in range(len(head)):
+        total += values[i]
+    piece.scale = scale * score_scale * LOG2_E
+    piece.sums[0] = piece.scale * total
 
 
 @native

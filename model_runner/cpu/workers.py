@@ -39,23 +39,22 @@ MONOTONIC = time.CLOCK_MONOTONIC
 
 
 class Items(NamedTuple):
-    """ceil(units[0] / per) * times, with `units` read each time that the program runs."""
+    """units[0] * times, with `units` read each time that the program runs."""
 
     units: Array
-    per: int = 1
     times: int = 1
 
 
 class Program:
     def __init__(self) -> None:
-        self.operations = np.empty((0, 5), np.int64)
+        self.operations = np.empty((0, 4), np.int64)
         self._kept_alive: list[Any] = []
 
     def add(self, kernel: Callable[..., None], items: Items, *arguments: Any) -> None:
         """Later, call `kernel(item, thread, *arguments)` for each item, once all earlier kernels have ended."""
         entry, record = bind(kernel, arguments)
         self._kept_alive.append((record, items, arguments))
-        operation = [entry, record.ctypes.data, items.units.ctypes.data, items.per, items.times]
+        operation = [entry, record.ctypes.data, items.units.ctypes.data, items.times]
         self.operations = np.vstack([self.operations, operation])
 
 
@@ -88,8 +87,8 @@ shared_workers = cache(Workers)
 def _lead(counters: Array, operations: Array, threads: int, wake: int) -> None:
     board = address_of(counters)
     for index in range(len(operations)):
-        entry, record, count, per, times = operations[index]
-        items = (atomic_load(count) + per - 1) // per * times
+        entry, record, count, times = operations[index]
+        items = atomic_load(count) * times
         sleepers = atomic_load(board + SLEEPERS)
         if sleepers:
             atomic_add(board + SLEEPERS, -sleepers)

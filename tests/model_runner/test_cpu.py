@@ -15,6 +15,9 @@ from model_runner.architecture import Mixture
 from model_runner.batch import Batch
 from model_runner.checkpoint import RandomCheckpoint
 from model_runner.cpu import backend, tile
+from model_runner.cpu.division import item_columns, row_blocks
+from model_runner.cpu.instructions import INSTRUCTION_SETS, host_instruction_sets
+from model_runner.cpu.layout import Format
 from model_runner.cpu.sampler import CpuSampler
 from model_runner.draws import SlotSampling
 from scheduler.messages import Sampling
@@ -24,10 +27,10 @@ from tests.model_runner import harness
 MODEL = harness.architecture(hidden=320, head_size=80, attention_scale=0.2)
 PROMPTS = [harness.random_tokens(length) for length in (300, 2, 3, 4, 5, 6)]
 # Any processor can run AVX-512's strips and tiles, which also decide how heads are padded, in plain vector code.
-WIDE = replace(tile.INSTRUCTION_SETS[-1], name="wide", lanes=16, rows=(6, 4), columns=64)
+WIDE = replace(INSTRUCTION_SETS[-1], name="wide", lanes=16, rows=(6, 6), columns=64)
 
 
-@pytest.mark.parametrize("instructions", [*tile.host_instruction_sets(), WIDE], ids=lambda i: i.name)
+@pytest.mark.parametrize("instructions", [*host_instruction_sets(), WIDE], ids=lambda i: i.name)
 @pytest.mark.parametrize(
     "flags", [{}, {"quantization": "int8", "kv_cache_dtype": "int4"}, {"quantization": "int4"}], ids=str
 )
@@ -49,7 +52,7 @@ def test_every_instruction_set_gives_the_same_bits(instructions, flags, monkeypa
         ("avx2", "x86_64-linux-gnu", "znver3", "vpmaddwd"),
     ],
 )
-@pytest.mark.parametrize("form", [tile.Format(16), tile.Format(4, group=32)], ids=str)
+@pytest.mark.parametrize("form", [Format(16), Format(8, group=64), Format(4, group=32)], ids=str)
 def test_tiles_for_other_processors_keep_their_sums_in_registers(form, name, triple, processor, instruction):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -58,10 +61,10 @@ def test_tiles_for_other_processors_keep_their_sums_in_registers(form, name, tri
         machine = llvm.Target.from_triple(triple).create_target_machine(cpu=processor, opt=3)
     except RuntimeError:
         pytest.skip("this build of LLVM has no x86 target")
-    [instructions] = [candidate for candidate in tile.INSTRUCTION_SETS if candidate.name == name]
+    [instructions] = [candidate for candidate in INSTRUCTION_SETS if candidate.name == name]
     machine.set_asm_verbosity(True)
     assembly = machine.emit_assembly(tile.tile_module(instructions, form, machine))
-    assert instruction in assembly
+    assert set(re.findall("vpdpwssd|vpmaddwd", assembly)) == {instruction}
     assert not re.search(r"(32|64)-byte Spill", assembly)
 
 
@@ -113,3 +116,19 @@ def test_kernels_are_kept_in_the_cache_folder_or_nowhere(tmp_path, writable):
     environment = os.environ | {"XDG_CACHE_HOME": str(home)}
     folder = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).strip()
     assert folder.startswith(str(home)) if writable else folder == "None"
+
+
+@pytest.mark.parametrize("threads", [2, 16, 64])
+@pytest.mark.parametrize("rows", [32, 100, 512])
+@pytest.mark.parametrize("strip", [16, 64])
+def test_products_keep_many_threads_busy(threads, rows, strip):
+    """The widths of SmolLM2-360M's and Llama-3.1-8B's matrices."""
+    for width in (960, 1600, 5120, 4096, 6144, 28672):
+        across = width // item_columns(width, strip, threads)
+        items = across * row_blocks(rows, across, threads)
+        assert items / (-(-items // threads) * threads) > 0.7
+
+
+def test_the_same_bits_however_products_are_cut():
+    one, many = (harness.score(harness.random_runner(MODEL, "cpu", threads=n), *PROMPTS) for n in (1, 16))
+    assert one.tolist() == many.tolist()

@@ -1,0 +1,57 @@
+"""What differs from one processor to the next: the multiply instruction, and the tile that its registers hold."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+MultiplyAdd = Callable[[Any, Any, Any, Any], Any]  # (builder, sums, int16 pairs, int16 pairs) -> sums
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    needs: tuple[str, ...]  # LLVM's names for the processor's features
+    multiply_add: MultiplyAdd
+    lanes: int  # words in a register
+    columns: int  # in a strip
+    rows: tuple[int, int]  # of the tallest tile: for int16, and for codes that it must widen
+    sums_per_word: int = 1
+
+
+# These two are written as assembly because LLVM improves on its own intrinsics for the worse: it regroups the additions
+# until registers run out, and for Intel's cores it splits the fused instruction in two, at half the speed.
+
+
+def _fused(instruction: str, register: str) -> MultiplyAdd:
+    def emit(b: Any, sums: Any, x: Any, w: Any) -> Any:
+        signature = ir.FunctionType(sums.type, [sums.type, x.type, w.type])
+        return b.asm(signature, f"{instruction} $3, $2, $0", f"={register},0,{register},{register}", [sums, x, w], True)
+
+    return emit
+
+
+def _multiply_then_add(b: Any, sums: Any, x: Any, w: Any) -> Any:
+    signature = ir.FunctionType(ir.LiteralStructType([sums.type] * 2), [sums.type, x.type, w.type])
+    both = b.asm(signature, "vpmaddwd $4, $3, $1; vpaddd $1, $0, $0", "=v,=v,0,v,v", [sums, x, w], True)
+    return b.extract_value(both, 0)
+
+
+def _widening(b: Any, sums: Any, x: Any, w: Any) -> Any:
+    return b.add(sums, b.mul(b.sext(x, sums.type), b.sext(w, sums.type)))
+
+
+INSTRUCTION_SETS = (  # the fastest first
+    InstructionSet("avx512-vnni", ("avx512bw", "avx512vnni"), _fused("vpdpwssd", "v"), 16, 64, (6, 6)),
+    InstructionSet("avx512", ("avx512bw",), _multiply_then_add, 16, 64, (6, 6)),
+    InstructionSet("avx-vnni", ("avxvnni", "fma"), _fused("{vex} vpdpwssd", "x"), 8, 16, (6, 6)),
+    InstructionSet("avx2", ("avx2", "fma"), _multiply_then_add, 8, 16, (6, 5)),
+    InstructionSet("portable", (), _widening, 4, 16, (3, 2), sums_per_word=2),
+)
+
+
+def host_instruction_sets() -> list[InstructionSet]:
+    features = llvm.get_host_cpu_features()
+    return [candidate for candidate in INSTRUCTION_SETS if all(features.get(need) for need in candidate.needs)]
