@@ -26,7 +26,7 @@ def load_decoders(
     """A decoder for each scheme of quantisation, None leaving the weights as they are. All share the first's table."""
     packers = [_Packer(ops, scheme, threads) for scheme in schemes]
     table, head = reader.tables(model.vocabulary)
-    probe = Probe(model, table) if "int4" in schemes else None
+    probe = Probe(model, table, 1 if table.values.is_cuda else threads) if "int4" in schemes else None
     embeddings = None if head is table else ops.pack(packers[0].rounded(table, None))
     del table
     stacks: list[list[Layer[Any]]] = [[] for _ in packers]

@@ -7,7 +7,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from model_runner.architecture import Activation, Architecture, Layout, Mixture, Rotary, group_layers
 from model_runner.config import read_config
-from model_runner.settings import StartupError
+from model_runner.settings import NotTuned, StartupError
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -17,10 +17,6 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 # "dynamic" scaling starts only past the model's context, where no sequence goes.
 ROTARY_SCALINGS = ("dynamic", "linear", "llama3", "longrope", "yarn")
-
-
-class NotTuned(StartupError):
-    """The decoder cannot compute this model, though transformers may."""
 
 
 class Family:

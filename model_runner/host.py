@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,8 +32,10 @@ def allowed_cores() -> int:
 
 def in_parallel(function: Callable[..., Result], calls: Iterable[tuple[Any, ...]], threads: int) -> list[Result]:
     """For the work of loading, which spends its time outside the GIL."""
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(lambda arguments: function(*arguments), calls))
+    return list(_pool(threads).map(lambda arguments: function(*arguments), calls))
+
+
+_pool = cache(ThreadPoolExecutor)
 
 
 def memory() -> tuple[int, int]:

@@ -2,9 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from model_runner import host
@@ -13,15 +16,14 @@ from model_runner.assembly import load_decoders
 from model_runner.backend import Backend
 from model_runner.capacity import check_length, fit_capacity, fit_draft_capacity, kv_tokens
 from model_runner.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
-from model_runner.config import read_config
 from model_runner.devices import choose_device, make_backend
-from model_runner.families import NotTuned, read_architecture
+from model_runner.disk_cache import cache_folder, kept
 from model_runner.fingerprint import fingerprint
 from model_runner.quantized.checkpoint import QuantizedCheckpoint
 from model_runner.quantized.scheme import Scheme, read_scheme
 from model_runner.reading import Reader
 from model_runner.runner import ModelRunner
-from model_runner.settings import RunnerInfo, RunnerSettings, StartupError
+from model_runner.settings import NotTuned, RunnerInfo, RunnerSettings, StartupError
 from model_runner.weight_budget import choose_copies
 from scheduler.plan import Capacity
 from scheduler.speculation import Speculation
@@ -32,10 +34,11 @@ DRAFT_SLOTS, DRAFT_STEP_TOKENS, DRAFT_KV_TOKENS = 32, 256, 32768
 
 def load_runner(settings: RunnerSettings, progress: Callable[[str], None] = lambda _: None) -> ModelRunner:
     try:
-        model = read_architecture(settings.folder, settings.max_model_len)
+        model = _describe(settings.folder, settings.max_model_len)
     except NotTuned as reason:
         if read_scheme(settings.folder):
             raise StartupError(f"the slow path cannot serve a quantised checkpoint, and {reason}") from reason
+        from model_runner.config import read_config
         from model_runner.fallback.runner import load_fallback  # imports transformers' modelling code, which is slow
 
         config, context = read_config(settings.folder, settings.max_model_len)
@@ -61,6 +64,22 @@ def build_runner(
     return runner
 
 
+def _describe(folder: str, max_model_len: int | None) -> Architecture:
+    """Kept from one start to the next, which then saves two seconds by not importing transformers."""
+
+    def read() -> bytes:
+        from model_runner.families import read_architecture
+
+        return msgpack.encode(read_architecture(folder, max_model_len))
+
+    try:
+        configs = [path.read_bytes() for path in sorted(Path(folder).glob("config*.json"))]
+    except OSError as error:
+        raise StartupError(f"cannot read the model's config.json: {error}") from error
+    causes = configs, max_model_len, version("transformers"), torch.__version__
+    return msgpack.decode(kept(cache_folder(Path(__file__).parent), causes, read), type=Architecture, strict=False)
+
+
 def _prepare_draft_model(
     served: Architecture, settings: RunnerSettings, progress: Callable[[str], None]
 ) -> Callable[[], ModelRunner]:
@@ -69,7 +88,7 @@ def _prepare_draft_model(
     if settings.speculation == "off":
         raise StartupError("--draft-model cannot be used with --speculation off")
     try:
-        stored = read_architecture(settings.draft_folder, None)
+        stored = _describe(settings.draft_folder, None)
     except NotTuned as reason:
         raise StartupError(f"this --draft-model would need the slow path: {reason}") from reason
     model = dataclasses.replace(stored, vocabulary=served.vocabulary)  # its tables may be padded otherwise

@@ -42,3 +42,7 @@ class RunnerInfo(Struct, frozen=True):
     model_context: int  # more than `context` when a flag or the KV pool cut it short
     kv_tokens: int
     fingerprint: str  # changes with anything in the runner that an answer's bits depend on
+
+
+class NotTuned(StartupError):
+    """The decoder cannot compute this model, though transformers may."""

@@ -17,14 +17,16 @@ def fit_groups(
     Weights and codes are [output, group, input], and shares [group, input]. Each group's shares sum to one.
     """
     for output in range(len(weights)):
-        for group in range(len(shares)):
-            w = weights[output, group]
-            scale, zero = _span(w, top, coverage)
-            for _ in range(refits):
-                scale, zero = _refit(w, shares[group], top, scale, zero)
-            for i in range(0, len(w), LANES):
-                store(codes[output, group], i, _codes(load(w, i), top, scale, zero))
-            scales[output, group], zeros[output, group] = scale, zero
+        # Each stage takes all the groups, so that the processor can overlap their long chains of dependent steps.
+        row, scale, zero = weights[output], scales[output], zeros[output]
+        for group in range(len(row)):
+            scale[group], zero[group] = _span(row[group], top, coverage)
+        for _ in range(refits):
+            for group in range(len(row)):
+                scale[group], zero[group] = _refit(row[group], shares[group], top, scale[group], zero[group])
+        for group in range(len(row)):
+            for i in range(0, row.shape[1], LANES):
+                store(codes[output, group], i, _codes(load(row[group], i), top, scale[group], zero[group]))
 
 
 @native

@@ -1,12 +1,9 @@
 """Compiles kernels with Numba, and keeps them on disk."""
 
 import hashlib
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any, TypeVar, cast
 
 import numba
@@ -15,6 +12,8 @@ from numba import types
 from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
 
+from model_runner.disk_cache import cache_folder
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Array = NDArray[Any]
 
@@ -22,36 +21,10 @@ Array = NDArray[Any]
 OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 
-def _cache_folder() -> Path | None:
-    # Numba keys its cache by processor, but would miss a change to a function that a kernel calls from another file.
-    sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
-    try:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder = home / "tokenmill" / f"cpu-{sources.hexdigest()[:16]}"
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):  # the second, for a user with no home
-        return None
-    return folder if os.access(folder, os.W_OK) else None
-
-
-# With no folder of ours, Numba would fail, or keep kernels where a change to the sources does not replace them.
-numba.config.CACHE_DIR = str(_cache_folder() or "")
-CACHED = bool(numba.config.CACHE_DIR)
-
-
-def kept(name: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` returns, from the cache if it is there."""
-    path = Path(numba.config.CACHE_DIR, name)
-    if CACHED and path.exists():
-        return path.read_bytes()
-    made = make()
-    if CACHED:
-        with suppress(OSError), NamedTemporaryFile(dir=path.parent) as file:
-            file.write(made)
-            file.flush()
-            os.fsync(file.fileno())
-            os.link(file.name, path)  # only once it is whole, since other servers may be starting
-    return made
+# Numba keys its cache by processor, but would miss a change to a function that a kernel calls from another file.
+# With no folder of ours it would fail, or keep kernels where a change to the sources does not replace them.
+FOLDER = cache_folder(Path(__file__).parent)
+numba.config.CACHE_DIR, CACHED = str(FOLDER or ""), FOLDER is not None
 
 
 def native(function: Function) -> Function:
@@ -92,7 +65,9 @@ def _compile(kernel: Callable[..., None], record_type: Any) -> tuple[Any, Any]:
     name = f"{kernel.__name__}_{hashlib.sha256(str(record_type).encode()).hexdigest()[:8]}"
     entry.__qualname__, save.__qualname__ = name, f"{name}_save"
     signature = types.void(types.int64, types.int64, types.CPointer(record_type))
-    return numba.cfunc(signature, **OPTIONS, cache=CACHED)(entry), standalone(save)
+    # Called through its dispatcher, `save` would work out the arguments' types a second time.
+    typed_save = cast(Any, standalone(save)).compile((types.int64[::1], record_type))
+    return numba.cfunc(signature, **OPTIONS, cache=CACHED)(entry), typed_save
 
 
 @instruction

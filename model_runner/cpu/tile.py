@@ -5,7 +5,6 @@ neighbours along the inner dimension, which is what x86's pair instructions read
 become floats at fixed places, so a row's bits depend on neither the tile's height nor the instruction set.
 """
 
-import hashlib
 from functools import cache, reduce
 from itertools import product
 from typing import Any
@@ -17,10 +16,11 @@ from numba.core import cgutils
 
 from model_runner.cpu.emitter import F16, F32, I16, I32, I64, Emitter
 from model_runner.cpu.instructions import InstructionSet
-from model_runner.cpu.jit import Array, kept
+from model_runner.cpu.jit import FOLDER, Array
 from model_runner.cpu.layout import FIELDS, PIECE, RESULT_WIDTH, RUN, SPAN, STREAMS, Format
 from model_runner.cpu.machine import CACHE_LINE, emit_prefetch
 from model_runner.cpu.simd import broadcast, call_llvm
+from model_runner.disk_cache import kept
 
 Sums = dict[tuple[int, int, int], Any]  # registers, by row, vector and shift
 
@@ -43,8 +43,7 @@ def _engine(instructions: InstructionSet, form: Format) -> Any:
     processor, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     machine = llvm.Target.from_default_triple().create_target_machine(processor, features, opt=3, jit=True)
     causes = llvm.llvm_version_info, processor, features, instructions.name, form
-    name = f"tiles-{hashlib.sha256(repr(causes).encode()).hexdigest()[:16]}.o"
-    code = kept(name, lambda: machine.emit_object(tile_module(instructions, form, machine)))
+    code = kept(FOLDER, causes, lambda: machine.emit_object(tile_module(instructions, form, machine)))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()

@@ -4,10 +4,10 @@ Which layers are quantised, and how, is left to their tensors: the config's list
 differently by every tool, and follow the module names of whichever transformers made the checkpoint.
 """
 
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
-
-from transformers import PreTrainedConfig
 
 from model_runner.settings import StartupError
 
@@ -22,7 +22,7 @@ class Scheme(NamedTuple):
 
 
 def read_scheme(folder: str) -> Scheme | None:
-    config = PreTrainedConfig.get_config_dict(folder)[0]
+    config = json.loads(Path(folder, "config.json").read_bytes())
     places = (config, config.get("text_config") or {})
     found = [place[key] for place in places for key in ("quantization_config", "compression_config") if place.get(key)]
     if not found:

@@ -1,6 +1,9 @@
 """What cannot start says why in one line."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -126,3 +129,22 @@ def test_the_tightest_limit_of_a_service_s_own_cgroup_and_those_above_it(tmp_pat
     }.items():
         (tmp_path / name).write_text(text)
     assert (host.allowed_cores(), host.memory()) == (1, (1_000_000, 500_000))
+
+
+def test_a_second_start_skips_transformers_unless_the_config_has_changed(tmp_path):
+    harness.save_tiny(tmp_path / "model")
+    script = (
+        "import sys; from model_runner.load import RunnerSettings, load_runner;"
+        "info = load_runner(RunnerSettings(sys.argv[1], 'cpu', 'torch')).info;"
+        "print('transformers' in sys.modules, info.context, info.fingerprint)"
+    )
+
+    def start():
+        environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+        return subprocess.check_output([sys.executable, "-c", script, tmp_path / "model"], env=environment).split()
+
+    first, second = start(), start()
+    assert (first[:2], second) == ([b"True", b"1024"], [b"False", *first[1:]])
+    config = tmp_path / "model" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 512}))
+    assert start()[:2] == [b"True", b"512"]
