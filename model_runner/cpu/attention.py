@@ -11,7 +11,7 @@ import numpy as np
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.layout import SPAN
 from model_runner.cpu.machine import CACHE_LINE, address_of, prefetch
-from model_runner.cpu.products import INT16_LIMIT, SMALLEST_SCALE, multiply, round_to
+from model_runner.cpu.products import INT16_LIMIT, SMALLEST_SCALE, Strips, multiply, round_to
 from model_runner.cpu.simd import LANES, exp2, fma, lane_numbers, largest, load, maximum, splat, store, total
 from model_runner.cpu.simd import where_at_least as where
 from model_runner.cpu.store import KEY, OFFSET, VALUE, VALUE_LIMIT, Cache, Heads, Step, entry_of, hadamard
@@ -31,50 +31,88 @@ class Scratch(NamedTuple):
     results: Array
 
 
+class Split(NamedTuple):
+    """What is in hand: some pages, of some neighbouring heads."""
+
+    pages: Array
+    tokens: int
+    first_kv: int
+    last_kv: int
+
+
 @native
 def attend(
-    item: int, thread: int, queries: Array, heads: Heads, step: Step, cache: Cache, scratch: Scratch, partials: Array
+    task: int, thread: int, queries: Array, heads: Heads, step: Step, cache: Cache, scratch: Scratch, partials: Array
 ) -> None:
-    task, kv = divmod(item, heads.kv)
-    first_row, last_row, first_split, last_split, part = step.tasks[task]
+    first_row, last_row, _, last_split, part, first_kv, last_kv = step.tasks[task]
     first, count = first_row * heads.per_kv, (last_row - first_row) * heads.per_kv
-    x, weights = queries[kv, first : first + count], scratch.weights[thread, :count]
-    scores, results, size = scratch.scores[thread], scratch.results[thread], partials.shape[2] - LANES
-    folded = partials[kv, first * step.partials_per_row[0] + part * count :]
-    for query in range(count):
-        _clear(folded[query])
+    x, folded = queries[:, first : first + count], first * step.partials_per_row[0] + part * count
+    scores, weights, results = scratch.scores[thread], scratch.weights[thread], scratch.results[thread]
+    width = partials.shape[2]
+    for kv in range(first_kv, last_kv):
+        for query in range(count):
+            _clear(partials[kv, folded + query])
 
     table, position = cache.page_table[step.slots[first_row]], step.positions[first_row]
-    start = max(position + 1 - cache.window, first_split * SPLIT) // PAGE_TOKENS * PAGE_TOKENS
-    end = min(position + last_row - first_row, last_split * SPLIT)
-    base = start
+    base, end = _first_position(step, cache, task), min(position + last_row - first_row, last_split * SPLIT)
     while base < end:
         stop = min(base // SPLIT * SPLIT + SPLIT, end)
         pages = table[base // PAGE_TOKENS : (stop + PAGE_TOKENS - 1) // PAGE_TOKENS]
-        _score(x, size, cache, pages, kv, stop - base, scores)
-        for query in range(count):
-            newest = position + query // heads.per_kv - base
-            peak = _scale_and_mask(scores[query], x[query].sums[0], newest, cache, pages, kv)
-            _softmax(scores[query], peak, cache, pages, kv, weights[query], results[query, : size + LANES])
-        # Next comes the following split or else, most likely, this task's next head.
-        upcoming = entry_of(
-            cache, cache.keys, table[(stop if stop < end else start) // PAGE_TOKENS], kv + (stop == end)
-        )
-        _weigh_values(weights, size, cache, pages, kv, stop - base, results, upcoming.address)
-        for query in range(count):
-            _fold(folded[query], results[query, : size + LANES])
+        split = Split(pages, stop - base, first_kv, last_kv)
+        _score(x, width - LANES, cache, split, scores)
+        for kv in range(first_kv, last_kv):
+            for query in range(count):
+                own, newest = (kv - first_kv) * count + query, position + query // heads.per_kv - base
+                peak = _scale_and_mask(scores[own], x[kv, query].sums[0], newest, cache, pages, kv)
+                _softmax(scores[own], peak, cache, pages, kv, weights[own], results[own, :width])
+        if stop < end:
+            upcoming = entry_of(cache, cache.keys, table[stop // PAGE_TOKENS], first_kv).address
+        else:
+            upcoming = _first_keys(step, cache, task + 1)
+        _weigh_values(weights, count, width - LANES, cache, split, results, upcoming)
+        for kv in range(first_kv, last_kv):
+            for query in range(count):
+                _fold(partials[kv, folded + query], results[(kv - first_kv) * count + query, :width])
         base = stop
 
 
 @native
-def _score(x: Array, size: int, cache: Cache, pages: Array, kv: int, tokens: int, scores: Array) -> None:
-    for i in range(len(pages)):
-        for line in range(0, cache.scales.strides[0], CACHE_LINE):
-            prefetch(address_of(cache.scales[pages[i] * cache.page_stride + kv]) + line)
-        keys, at = entry_of(cache, cache.keys, pages[i], kv), i * PAGE_TOKENS
-        following = (i + 1) % len(pages)
-        upcoming = entry_of(cache, cache.keys if following else cache.values, pages[following], kv).address
-        multiply(cache.tiles, x, 0, keys, size, min(PAGE_TOKENS, tokens - at), scores[0, at:], upcoming)
+def _first_position(step: Step, cache: Cache, task: int) -> int:
+    first_row, _, first_split = step.tasks[task, :3]
+    return int(max(step.positions[first_row] + 1 - cache.window, first_split * SPLIT) // PAGE_TOKENS * PAGE_TOKENS)
+
+
+@native
+def _first_keys(step: Step, cache: Cache, task: int) -> int:
+    """Only to be fetched: past the last task lies one of an earlier step."""
+    page = cache.page_table[step.slots[step.tasks[task, 0]], _first_position(step, cache, task) // PAGE_TOKENS]
+    return entry_of(cache, cache.keys, page, step.tasks[task, 5]).address
+
+
+@native
+def _after(cache: Cache, strips: Strips, split: Split, page: int, kv: int, at_the_end: int) -> int:
+    """A page's heads lie side by side, and memory serves them twice as fast in that order as page by page."""
+    if kv + 1 < split.last_kv:
+        return entry_of(cache, strips, split.pages[page], kv + 1).address
+    if page + 1 < len(split.pages):
+        return entry_of(cache, strips, split.pages[page + 1], split.first_kv).address
+    return at_the_end
+
+
+@native
+def _score(x: Array, size: int, cache: Cache, split: Split, scores: Array) -> None:
+    first_values = entry_of(cache, cache.values, split.pages[0], split.first_kv).address
+    for i, page in enumerate(split.pages):
+        at = i * PAGE_TOKENS
+        for kv in range(split.first_kv, split.last_kv):
+            for line in range(0, cache.scales.strides[0], CACHE_LINE):
+                prefetch(address_of(cache.scales[page * cache.page_stride + kv]) + line)
+            keys, upcoming = (
+                entry_of(cache, cache.keys, page, kv),
+                _after(cache, cache.keys, split, i, kv, first_values),
+            )
+            out = scores[(kv - split.first_kv) * x.shape[1], at:]
+            multiply(cache.tiles, x[kv], 0, keys, size, min(PAGE_TOKENS, split.tokens - at), out, upcoming)
 
 
 @native
@@ -118,12 +156,17 @@ def _softmax(scores: Array, peak: np.float32, cache: Cache, pages: Array, kv: in
 
 @native
 def _weigh_values(
-    weights: Array, size: int, cache: Cache, pages: Array, kv: int, tokens: int, results: Array, afterwards: int
+    weights: Array, count: int, size: int, cache: Cache, split: Split, results: Array, afterwards: int
 ) -> None:
-    for i in range(len(pages)):
-        values, at = entry_of(cache, cache.values, pages[i], kv), i * PAGE_TOKENS
-        upcoming = entry_of(cache, cache.values, pages[i + 1], kv).address if i + 1 < len(pages) else afterwards
-        multiply(cache.tiles, weights, at, values, min(PAGE_TOKENS, tokens - at), size, results, upcoming)
+    for i, page in enumerate(split.pages):
+        at = i * PAGE_TOKENS
+        for kv in range(split.first_kv, split.last_kv):
+            values, own = entry_of(cache, cache.values, page, kv), (kv - split.first_kv) * count
+            tokens, upcoming = (
+                min(PAGE_TOKENS, split.tokens - at),
+                _after(cache, cache.values, split, i, kv, afterwards),
+            )
+            multiply(cache.tiles, weights[own : own + count], at, values, tokens, size, results[own], upcoming)
 
 
 @native

@@ -1,5 +1,6 @@
 """The KV pool, and how a step's attention is divided among threads."""
 
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -21,6 +22,7 @@ from scheduler.plan import PAGE_TOKENS, Capacity
 
 BLOCK_QUERIES = 48  # about how many queries share one read of a page
 MAX_PARTIAL_ROWS = 4096
+TASKS_A_THREAD = 4
 
 
 class Pool:
@@ -71,9 +73,9 @@ class AttentionWork:
             weights=zeros(threads, queries, dtype=PIECE),
             results=zeros(threads, queries, RESULT_WIDTH),
         )
-        shapes = [rows], [rows], [rows, 2], [partial_rows, 5], [1]
+        shapes = [rows], [rows], [rows, 2], [partial_rows * kv + 1, 7], [1]
         self.step = Step(*(zeros(*shape, dtype=np.int64) for shape in shapes))
-        self.blocks, self.tasks = (Items(np.zeros(1, np.int64), times=kv) for _ in range(2))
+        self.blocks, self.tasks = Items(np.zeros(1, np.int64), times=kv), Items(np.zeros(1, np.int64))
 
     def divide(self, batch: Batch) -> None:
         step, rows = self.step, len(batch.slots)
@@ -82,10 +84,20 @@ class AttentionWork:
         starts_block[batch.first_rows] = True
         blocks = list(pairwise([*np.flatnonzero(starts_block).tolist(), rows]))
         splits = int(batch.positions.max()) // SPLIT + 1
-        if len(blocks) < 4 * self._threads and rows * splits <= MAX_PARTIAL_ROWS:  # too few to keep all threads busy
-            tasks = [(*block, split, split + 1, split) for block in blocks for split in range(splits)]
-        else:
-            tasks = [(*block, 0, splits, 0) for block in blocks]
+        wanted = TASKS_A_THREAD * self._threads
+        by_split = len(blocks) < wanted and rows * splits <= MAX_PARTIAL_ROWS
+        spans = [(split, split + 1, split) for split in range(splits)] if by_split else [(0, splits, 0)]
+        least_cuts, tasks = -(-wanted // (len(blocks) * len(spans))), []
+        for first, last in blocks:
+            head_ranges = _head_ranges(self.heads.kv, self._block_rows // (last - first), least_cuts)
+            tasks += [(first, last, *span, *heads) for span in spans for heads in head_ranges]
         step.blocks[: len(blocks)], step.tasks[: len(tasks)] = blocks, tasks
-        step.partials_per_row[0] = len(tasks) // len(blocks)
+        step.partials_per_row[0] = len(spans)
         self.blocks.units[0], self.tasks.units[0] = len(blocks), len(tasks)
+
+
+@cache
+def _head_ranges(heads: int, longest: int, least_cuts: int) -> list[tuple[int, int]]:
+    """A task takes as many neighbouring heads as its scratch holds, unless that would leave threads idle."""
+    cuts = min(heads, max(-(-heads // longest), least_cuts))
+    return list(pairwise(heads * cut // cuts for cut in range(cuts + 1)))

@@ -32,7 +32,7 @@ class Step(NamedTuple):
     slots: Array  # by row
     positions: Array
     blocks: Array  # (first row, last row): neighbouring rows of one chunk, cut so that no two blocks share a word
-    tasks: Array  # (first row, last row, first split, last split, which of each row's partial results)
+    tasks: Array  # (first and last row, first and last split, which partial result of each row, first and last KV head)
     partials_per_row: Array  # one number
 
 
