@@ -5,12 +5,11 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 
-def cache_folder(sources: Path) -> Path | None:
+def cache_folder(sources: Path, *constants: object) -> Path | None:
     """For what the code in one folder makes; a change to that code gives another. None if it cannot be written."""
-    code = b"".join(path.read_bytes() for path in sorted(sources.glob("*.py")))
+    code = b"".join(path.read_bytes() for path in sorted(sources.glob("*.py"))) + repr(constants).encode()
     try:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         folder = home / "tokenmill" / f"{sources.name}-{_digest(code)}"
@@ -26,12 +25,12 @@ def kept(folder: Path | None, causes: object, make: Callable[[], bytes]) -> byte
         return make()
     path = folder / _digest(repr(causes).encode())
     with suppress(OSError):
-        return path.read_bytes()
+        checksum, _, stored = path.read_bytes().partition(b"\n")
+        if checksum == _digest(stored).encode():  # it may be damaged, or another server may be writing it
+            return stored
     made = make()
-    with suppress(OSError), NamedTemporaryFile(dir=folder, buffering=0) as file:
-        if file.write(made) == len(made):
-            os.fsync(file.fileno())
-            os.link(file.name, path)  # only once it is whole, since other servers may be starting
+    with suppress(OSError):
+        path.write_bytes(_digest(made).encode() + b"\n" + made)
     return made
 
 

@@ -1,18 +1,13 @@
 """The cores and memory that this process may use, inside the limits of a container, a service or a batch job."""
 
 import ctypes
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
 
 import psutil
 
 from model_runner.settings import StartupError
 
-Result = TypeVar("Result")
 CGROUP, MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -28,14 +23,6 @@ def allowed_cores() -> int:
         if quota not in ("max", "-1"):
             cores = min(cores, int(quota) // int(period))
     return max(1, cores)
-
-
-def in_parallel(function: Callable[..., Result], calls: Iterable[tuple[Any, ...]], threads: int) -> list[Result]:
-    """For the work of loading, which spends its time outside the GIL."""
-    return list(_pool(threads).map(lambda arguments: function(*arguments), calls))
-
-
-_pool = cache(ThreadPoolExecutor)
 
 
 def memory() -> tuple[int, int]:

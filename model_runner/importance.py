@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_runner import host
 from model_runner.architecture import Architecture
 from model_runner.decoder import Layer
+from model_runner.parallel import in_parallel
 from model_runner.reference.backend import ACTIVATIONS
 from model_runner.weights import GatedMlp, Weights
 
@@ -55,7 +55,7 @@ class Probe:
 
     def _linear(self, x: Tensor, weights: Weights) -> Tensor:
         parts = zip(torch.split(weights.widened(), 256))  # so that the float32 copy stays in the cache
-        product = torch.cat(host.in_parallel(lambda part: part.float() @ x.T, parts, self._threads)).T
+        product = torch.cat(in_parallel(lambda part: part.float() @ x.T, parts, self._threads)).T
         return product if weights.bias is None else product + weights.bias
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from model_runner import host
+from model_runner.parallel import in_parallel
 from model_runner.weights import Weights
 
 BITS = {"int8": 8, "int4": 4, "fp8": 8}
@@ -52,6 +52,6 @@ def _to_integers(values: Tensor, bits: int, importance: Tensor | None, threads: 
 
     parts = _parts(values.cpu())
     results = (torch.split(result, len(parts[0])) for result in (codes, scales, zeros))
-    host.in_parallel(fit, zip(parts, *results, strict=True), threads)
+    in_parallel(fit, zip(parts, *results, strict=True), threads)
     codes, scales, zeros = (result.to(values.device) for result in (codes.flatten(1)[:, :inputs], scales, zeros))
     return Weights(codes, None, scales, zeros, bits, group)

@@ -134,7 +134,7 @@ class Dispatcher:
             if not generation.unfinished:
                 generation.on_events = None
                 generation.ended.set()
-        if generation.unsent > limits.UNSENT_VALUES:
+        if generation.unsent > limits.UNSENT_VALUES * (1 + generation.request.echo):  # an echo was admitted on its own
             message = f"Over {limits.UNSENT_VALUES} tokens and logprobs are unsent. Stream them, and keep reading."
             self.stop(generation, ApiError(message, code="reply_too_large"))
 

@@ -85,13 +85,14 @@ def _first_position(step: Step, cache: Cache, task: int) -> int:
 @native
 def _first_keys(step: Step, cache: Cache, task: int) -> int:
     """Only to be fetched: past the last task lies one of an earlier step."""
-    page = cache.page_table[step.slots[step.tasks[task, 0]], _first_position(step, cache, task) // PAGE_TOKENS]
-    return entry_of(cache, cache.keys, page, step.tasks[task, 5]).address
+    first_row, _, _, _, _, first_kv, _ = step.tasks[task]
+    page = cache.page_table[step.slots[first_row], _first_position(step, cache, task) // PAGE_TOKENS]
+    return entry_of(cache, cache.keys, page, first_kv).address
 
 
 @native
 def _after(cache: Cache, strips: Strips, split: Split, page: int, kv: int, at_the_end: int) -> int:
-    """A page's heads lie side by side, and memory serves them twice as fast in that order as page by page."""
+    """A page's heads lie side by side, and memory serves long runs much faster than scattered pieces."""
     if kv + 1 < split.last_kv:
         return entry_of(cache, strips, split.pages[page], kv + 1).address
     if page + 1 < len(split.pages):
@@ -107,11 +108,8 @@ def _score(x: Array, size: int, cache: Cache, split: Split, scores: Array) -> No
         for kv in range(split.first_kv, split.last_kv):
             for line in range(0, cache.scales.strides[0], CACHE_LINE):
                 prefetch(address_of(cache.scales[page * cache.page_stride + kv]) + line)
-            keys, upcoming = (
-                entry_of(cache, cache.keys, page, kv),
-                _after(cache, cache.keys, split, i, kv, first_values),
-            )
-            out = scores[(kv - split.first_kv) * x.shape[1], at:]
+            keys, out = entry_of(cache, cache.keys, page, kv), scores[(kv - split.first_kv) * x.shape[1], at:]
+            upcoming = _after(cache, cache.keys, split, i, kv, first_values)
             multiply(cache.tiles, x[kv], 0, keys, size, min(PAGE_TOKENS, split.tokens - at), out, upcoming)
 
 
@@ -159,13 +157,10 @@ def _weigh_values(
     weights: Array, count: int, size: int, cache: Cache, split: Split, results: Array, afterwards: int
 ) -> None:
     for i, page in enumerate(split.pages):
-        at = i * PAGE_TOKENS
+        at, tokens = i * PAGE_TOKENS, min(PAGE_TOKENS, split.tokens - i * PAGE_TOKENS)
         for kv in range(split.first_kv, split.last_kv):
             values, own = entry_of(cache, cache.values, page, kv), (kv - split.first_kv) * count
-            tokens, upcoming = (
-                min(PAGE_TOKENS, split.tokens - at),
-                _after(cache, cache.values, split, i, kv, afterwards),
-            )
+            upcoming = _after(cache, cache.values, split, i, kv, afterwards)
             multiply(cache.tiles, weights[own : own + count], at, values, tokens, size, results[own], upcoming)
 
 

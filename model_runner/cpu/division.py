@@ -5,7 +5,7 @@ from functools import cache
 from model_runner.cpu.linear import BLOCK_ROWS, PANEL
 
 ITEMS_A_THREAD = 12  # with this many, the odd one out costs little
-LEAST_BLOCK_ROWS = 6  # a tile's
+LEAST_BLOCK_ROWS = 6  # of the tallest tile
 READING_ROWS = 4  # reading an item's weights takes about as long as multiplying this many rows by them
 
 

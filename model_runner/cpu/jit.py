@@ -13,6 +13,7 @@ from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
 
 from model_runner.disk_cache import cache_folder
+from scheduler.plan import PAGE_TOKENS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Array = NDArray[Any]
@@ -23,7 +24,7 @@ OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 # Numba keys its cache by processor, but would miss a change to a function that a kernel calls from another file.
 # With no folder of ours it would fail, or keep kernels where a change to the sources does not replace them.
-FOLDER = cache_folder(Path(__file__).parent)
+FOLDER = cache_folder(Path(__file__).parent, PAGE_TOKENS)
 numba.config.CACHE_DIR, CACHED = str(FOLDER or ""), FOLDER is not None
 
 

@@ -5,7 +5,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from model_runner import host
 from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.jit import Array, standalone
 from model_runner.cpu.layout import SPAN, STREAMS, Format
@@ -14,6 +13,7 @@ from model_runner.cpu.machine import half_bits
 from model_runner.cpu.memory import Arena, padded
 from model_runner.cpu.products import put_column, round_to, safe_scale, strips_of
 from model_runner.cpu.tile import tile_addresses
+from model_runner.parallel import in_parallel
 from model_runner.weights import Weights
 
 NARROW_FORMATS = {8: Format(8, group=64), 4: Format(4, group=32)}
@@ -52,7 +52,7 @@ class Packer:
             if weights.bias is not None:
                 matrix.bias[columns] = weights.bias.float()
             parts = [(matrix, columns[i : i + rows], weights.rows(i, i + rows)) for i in outputs[::rows]]
-            host.in_parallel(_fill_part, parts, self._threads)
+            in_parallel(_fill_part, parts, self._threads)
 
 
 def _columns(sides: tuple[Weights, ...]) -> int:

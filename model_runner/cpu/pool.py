@@ -14,7 +14,7 @@ from model_runner.cpu.layout import PIECE, RESULT_WIDTH, STREAMS, Format
 from model_runner.cpu.memory import padded, zeros
 from model_runner.cpu.products import strips_of
 from model_runner.cpu.simd import LANES
-from model_runner.cpu.store import Cache, Heads, Step
+from model_runner.cpu.store import TASK_FIELDS, Cache, Heads, Step
 from model_runner.cpu.tile import tile_addresses
 from model_runner.cpu.workers import Items
 from model_runner.kv_rounding import KV_COVERAGE, hadamard_size
@@ -73,7 +73,8 @@ class AttentionWork:
             weights=zeros(threads, queries, dtype=PIECE),
             results=zeros(threads, queries, RESULT_WIDTH),
         )
-        shapes = [rows], [rows], [rows, 2], [partial_rows * kv + 1, 7], [1]
+        most_tasks = partial_rows * kv + 1  # each looks at the one after it
+        shapes = [rows], [rows], [rows, 2], [most_tasks, TASK_FIELDS], [1]
         self.step = Step(*(zeros(*shape, dtype=np.int64) for shape in shapes))
         self.blocks, self.tasks = Items(np.zeros(1, np.int64), times=kv), Items(np.zeros(1, np.int64))
 

@@ -13,6 +13,7 @@ from scheduler.plan import PAGE_TOKENS
 
 VALUE_LIMIT = 4095  # of int16 values, which leaves the rest of an int32 to the attention weights
 KEY, VALUE, OFFSET = 0, 1, 2  # rows of an entry's scales. Narrow formats have offsets too, OFFSET rows further on.
+TASK_FIELDS = 7  # in a row of `Step.tasks`
 
 
 class Cache(NamedTuple):

@@ -107,7 +107,7 @@ class _Tile(Emitter):
                 self._fetch_turn(ahead, stream)
             # A tall tile has no registers to keep the words in, so it loads them again for each field.
             if field == 0 or self.rows > 4:
-                strip = self.advance(self.strip, 0)
+                strip = self.advance(self.strip, 0)  # hides from LLVM that it has loaded them before
                 words = [self.load(pairs, strip, stream, 4 * self.lanes * vector) for vector in range(self.vectors)]
             weights = [self._widen(word, field) for word in words]
             for row in range(self.rows):
@@ -123,10 +123,10 @@ class _Tile(Emitter):
 
     def _widen(self, halves: Any, field: int) -> Any:
         """One field's codes, still shifted left by `self.shifts[field]`."""
-        bits, count, kept = self.form.bits, halves.type.count, self.shifts[field]
-        if bits * field > kept:
+        bits, count, shift = self.form.bits, halves.type.count, self.shifts[field]
+        if bits * field > shift:
             halves = self.b.lshr(halves, halves.type([bits * field] * count))
-        return self.b.and_(halves, halves.type([2**bits - 1 << kept] * count)) if bits * (field + 1) < 16 else halves
+        return self.b.and_(halves, halves.type([2**bits - 1 << shift] * count)) if bits * (field + 1) < 16 else halves
 
     def _scale_out(self, sums: Sums, piece: Any, run: Any = None) -> None:
         """`run` is `piece`, moved on by a float for each run before the group."""

@@ -1,11 +1,12 @@
 """Lets a transformers model use several cores without letting their number change its bits."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+from model_runner.parallel import thread_pool
 
 BLOCK_WEIGHTS = 1 << 19  # enough that a block's work outweighs handing it over
 
@@ -15,7 +16,7 @@ Block = tuple[Tensor, Tensor | None]  # the weights and biases of some neighbour
 def share_linear_layers(model: nn.Module, threads: int) -> None:
     """torch cuts a sum by its thread count. Here it gets one thread, and outputs are cut by a layer's shape alone."""
     torch.set_num_threads(1)
-    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    pool = thread_pool(threads)
 
     def multiply(x: Tensor, blocks: list[Block]) -> list[Tensor]:
         return [nn.functional.linear(x, *block) for block in blocks]

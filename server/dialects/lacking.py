@@ -78,6 +78,8 @@ def refuse_lacking(data: dict[str, Any], known: Collection[str]) -> None:
     for name, spellings in LACKING.items():
         if name in known or data.get(name) is None or data[name] in HARMLESS.get(name, EMPTY):
             continue
+        if name == "parallel_tool_calls" and not data.get("tools"):
+            continue
         ours = [spelling for spelling in spellings if spelling in known]
         if not ours and (name, data.get("tool_choice")) != ("tools", "none"):
             raise unsupported(name)

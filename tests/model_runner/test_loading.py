@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from model_runner import host
+from model_runner.disk_cache import kept
 from model_runner.load import load_runner
 from model_runner.settings import StartupError
 from scheduler.engine import Engine
@@ -148,3 +149,11 @@ def test_a_second_start_skips_transformers_unless_the_config_has_changed(tmp_pat
     config = tmp_path / "model" / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 512}))
     assert start()[:2] == [b"True", b"512"]
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 10, 30])
+def test_a_damaged_cache_entry_is_made_again(tmp_path, kept_bytes):
+    assert kept(tmp_path, "causes", lambda: b"the first\nvalue") == b"the first\nvalue"
+    [entry] = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:kept_bytes])
+    assert [kept(tmp_path, "causes", make) for make in (lambda: b"second", lambda: b"third")] == [b"second"] * 2

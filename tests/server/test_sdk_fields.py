@@ -57,7 +57,11 @@ def test_no_field_is_overlooked(path, parameters):
         (CHAT, {"extra_body": {"top_k": 1}}, "extra_body"),
         (COMPLETIONS, {"logprobs": True, "top_logprobs": 5}, "top_logprobs"),
         (MESSAGES, {"resumption": {"type": "enabled"}}, "resumption"),
-        (MESSAGES, {"parallel_tool_calls": False}, "parallel_tool_calls"),
+        (
+            MESSAGES,
+            {"parallel_tool_calls": False, "tools": [{"name": "f", "input_schema": {"type": "object"}}]},
+            "parallel_tool_calls",
+        ),
         (MESSAGES, {"messages": [HI[0] | {"output_config": {"effort": "low"}}]}, "messages[0].output_config"),
         (f"{MESSAGES}/count_tokens", {"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
     ],
@@ -72,7 +76,7 @@ def test_what_would_change_the_reply_is_refused(parrot, path, fields, param):
 
 @pytest.mark.parametrize("path", GIVEN)
 def test_their_neutral_values_pass(parrot, path):
-    fields = {"extra_body": {}, "resumption": {"type": "disabled"}, "parallel_tool_calls": True, "best_of": 1}
+    fields = {"extra_body": {}, "resumption": {"type": "disabled"}, "parallel_tool_calls": False, "best_of": 1}
     fields |= {"add_generation_prompt": True, "num_beams": 1, "prompt_cache_options": {"prewarm": False}}
     if path == RESPONSES:
         fields["reasoning"] = {"context": "all_turns", "summary": "auto", "experimental": {"persistent": None}}
