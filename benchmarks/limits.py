@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks.client import Figures
 from model_runner import host
 from model_runner.architecture import Architecture
+from model_runner.cpu.generated import tile_addresses
 from model_runner.cpu.instructions import host_instruction_sets
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.layout import PIECE, RESULT_WIDTH, SPAN, STREAMS, Format
@@ -16,7 +17,6 @@ from model_runner.cpu.machine import address_of, prefetch
 from model_runner.cpu.memory import zeros
 from model_runner.cpu.products import Strips, multiply, strips_of
 from model_runner.cpu.simd import LANES, load, splat, store
-from model_runner.cpu.tile import tile_addresses
 from model_runner.cpu.workers import Items, Program, shared_workers
 
 READ_BYTES = 10**9  # not a power of two, which would put all the streams in the same cache sets

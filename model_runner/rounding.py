@@ -1,31 +1,28 @@
 """Rounds 16-bit weights to fewer bits as they load."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from model_runner.parallel import in_parallel
-from model_runner.weights import Weights
+from model_runner.weights import Weights, row_parts
 
 BITS = {"int8": 8, "int4": 4, "fp8": 8}
 GROUPS = {8: 64, 4: 32}
 REFITS = {8: 0, 4: 2}
 # The share of a group's range that its codes span. Clipping the extremes makes 4-bit steps finer for all the rest.
 COVERAGE = {8: 1.0, 4: 0.95}
-PART_WEIGHTS = {"cpu": 1 << 18, "cuda": 1 << 25}  # widened to float32 at a time: on a CPU, what stays in its cache
 
 
 def quantize(weights: Weights, scheme: str, importance: Tensor | None, threads: int) -> Weights:
     """`importance` is each input's mean square. The result does not depend on `threads`."""
     if scheme == "fp8":
-        rounded = Weights.stack([_to_fp8(part) for part in _parts(weights.values)])
+        rounded = Weights.stack([_to_fp8(weights.values[rows]) for rows in row_parts(weights.values)])
     else:
         rounded = _to_integers(weights.values, BITS[scheme], importance, threads)
-    return Weights(rounded.values, weights.bias, rounded.scales, rounded.zeros, rounded.bits, rounded.group)
-
-
-def _parts(values: Tensor) -> tuple[Tensor, ...]:
-    return torch.split(values, max(16, PART_WEIGHTS[values.device.type] // values.shape[1]))
+    return replace(rounded, bias=weights.bias)
 
 
 def _to_fp8(values: Tensor) -> Weights:
@@ -42,16 +39,17 @@ def _to_integers(values: Tensor, bits: int, importance: Tensor | None, threads: 
     shares = pad(torch.ones(inputs) if importance is None else importance.cpu() + 1e-30, padding).view(-1, group)
     shares = shares / shares.sum(1, keepdim=True) + 1e-4  # no input is ever ignored
     shares /= shares.sum(1, keepdim=True)
-    codes = torch.empty(outputs, *shares.shape, dtype=torch.uint8)
+    codes = torch.empty(outputs, shares.numel(), dtype=torch.uint8)
     scales, zeros = torch.empty(2, outputs, len(shares))
+    # The CPU's kernels take scales as whole steps. For 8 bits those are too coarse to round after the codes are chosen.
+    units = torch.empty(outputs if bits == 8 else 0)
 
-    def fit(part: Tensor, *results: Tensor) -> None:
-        groups = (pad(part, padding) if padding[1] else part).float().contiguous().view(len(part), *shares.shape)
-        settings = 2**bits - 1, COVERAGE[bits], REFITS[bits]
-        fit_groups(groups.numpy(), shares.numpy(), *settings, *(result.numpy() for result in results))
+    def fit(rows: slice) -> None:
+        part = (pad(host[rows], padding) if padding[1] else host[rows]).float().contiguous()
+        results = (result[rows].numpy() for result in (codes, scales, zeros, units))
+        fit_groups(part.numpy(), shares.numpy(), 2**bits - 1, COVERAGE[bits], REFITS[bits], *results)
 
-    parts = _parts(values.cpu())
-    results = (torch.split(result, len(parts[0])) for result in (codes, scales, zeros))
-    in_parallel(fit, zip(parts, *results, strict=True), threads)
-    codes, scales, zeros = (result.to(values.device) for result in (codes.flatten(1)[:, :inputs], scales, zeros))
-    return Weights(codes, None, scales, zeros, bits, group)
+    host = values.cpu()
+    in_parallel(fit, zip(row_parts(host)), threads)
+    codes, scales, zeros, units = (result.to(values.device) for result in (codes[:, :inputs], scales, zeros, units))
+    return Weights(codes, None, scales, zeros, bits, group, units if len(units) else None)

@@ -63,7 +63,7 @@ def attend(
         for kv in range(first_kv, last_kv):
             for query in range(count):
                 own, newest = (kv - first_kv) * count + query, position + query // heads.per_kv - base
-                peak = _scale_and_mask(scores[own], x[kv, query].sums[0], newest, cache, pages, kv)
+                peak = _scale_and_mask(scores[own], x[kv, query].total, newest, cache, pages, kv)
                 _softmax(scores[own], peak, cache, pages, kv, weights[own], results[own, :width])
         if stop < end:
             upcoming = entry_of(cache, cache.keys, table[stop // PAGE_TOKENS], first_kv).address

@@ -18,8 +18,8 @@ from model_runner.cpu.division import item_columns, row_blocks
 from model_runner.cpu.experts import Experts, Routes
 from model_runner.cpu.instructions import host_instruction_sets
 from model_runner.cpu.jit import Array
-from model_runner.cpu.layout import PIECE, RESULT_WIDTH, SPAN
-from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Cut, Matrix
+from model_runner.cpu.layout import PIECE, SPAN
+from model_runner.cpu.linear import PANEL, Cut, Matrix, Scratch
 from model_runner.cpu.memory import padded, zeros
 from model_runner.cpu.packing import Packer
 from model_runner.cpu.pool import AttentionWork, Pool
@@ -96,7 +96,7 @@ class CpuBackend:
         self._rotations = {r: r.table(capacity.context).numpy() if r else zeros(0, 2, 0) for r in rotaries}
         self._row_count, self._output_count = np.zeros((2, 1), np.int64)
         self._output_rows = zeros(capacity.step_outputs, dtype=np.int64)
-        self._products = zeros(threads, BLOCK_ROWS, RESULT_WIDTH)
+        self._scratch = Scratch.allocate(threads)
         self._normed = zeros(threads, padded(model.hidden, PANEL))
         self._logits = zeros(capacity.step_outputs, padded(model.vocabulary, PANEL))
         self._sampler = CpuSampler(self._logits, model.vocabulary, self._tokens, threads)
@@ -151,7 +151,7 @@ class CpuBackend:
 
         def multiply(x: Array, matrix: Matrix, finish: int, out: Array) -> Rows:
             items = Items(routes.block_count, times=len(matrix.scales) // mixture.experts // PANEL)
-            add(mixing.linear, items, x, routes, matrix, finish, self._products, out)
+            add(mixing.linear, items, x, routes, matrix, finish, self._scratch, out)
             return Rows(out, routes.place_count)
 
         activated = self._buffer("activated", mixture.intermediate, chosen)
@@ -203,7 +203,7 @@ class CpuBackend:
             (id(x.count), width // columns, columns), Cut(x.count, np.zeros(1, np.int64), columns)
         )
         items = Items(cut.blocks, times=width // columns)
-        self._program.add(linear.linear, items, self._rounded(x), cut, matrix, finish, self._products, out)
+        self._program.add(linear.linear, items, self._rounded(x), cut, matrix, finish, self._scratch, out)
         return Rows(out, x.count)
 
     def _rounded(self, x: Rows, per_row: int = 1) -> Array:

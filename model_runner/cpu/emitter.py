@@ -33,6 +33,13 @@ class Emitter:
     def variable(self, value: Any) -> Any:
         return cgutils.alloca_once_value(self.b, value)
 
+    def stack_room(self, size: int) -> Any:
+        """The address of that many bytes, on whole cache lines."""
+        with self.b.goto_entry_block():
+            room = self.b.alloca(ir.IntType(8), size)
+        room.align = 64
+        return self.b.ptrtoint(room, I64)
+
     def advance(self, cursor: Any, step: Any) -> Any:
         """Returns the value before, through an empty instruction, or LLVM would make a cursor for each address."""
         before = self.b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [self.b.load(cursor)], side_effect=True)

@@ -1,7 +1,12 @@
 """Rounds groups of weights to codes, for every back end. Like all these kernels, it gives the same bits on any host."""
 
+import math
+
+import numpy as np
+
 from model_runner.cpu.jit import Array, native, standalone
 from model_runner.cpu.machine import from_half, half_bits
+from model_runner.cpu.products import STEP_MARGIN, safe_unit
 from model_runner.cpu.simd import LANES, ROUNDER, Vector, fma, largest, load, maximum, minimum, splat, store, total
 
 SMALLEST_HALF = 2.0**-24
@@ -10,23 +15,36 @@ PULL = 1e-3  # towards the last scale, which settles a group whose codes are all
 
 @standalone
 def fit_groups(
-    weights: Array, shares: Array, top: int, coverage: float, refits: int, codes: Array, scales: Array, zeros: Array
+    weights: Array,
+    shares: Array,
+    top: int,
+    coverage: float,
+    refits: int,
+    codes: Array,
+    scales: Array,
+    zeros: Array,
+    units: Array,
 ) -> None:
     """Alternates between rounding, and fitting a group's scale and zero by least squares weighted by `shares`.
 
-    Weights and codes are [output, group, input], and shares [group, input]. Each group's shares sum to one.
+    Weights and codes are [output, input], and shares [group, input]. Each group's shares sum to one.
+    `units` is empty, or gets one for each output, of which its scales are then whole numbers.
     """
     for output in range(len(weights)):
         # Each stage takes all the groups, so that the processor can overlap their long chains of dependent steps.
-        row, scale, zero = weights[output], scales[output], zeros[output]
-        for group in range(len(row)):
-            scale[group], zero[group] = _span(row[group], top, coverage)
+        row, scale, zero, size = weights[output], scales[output], zeros[output], shares.shape[1]
+        for group in range(len(shares)):
+            scale[group], zero[group] = _span(row[group * size :][:size], top, coverage)
         for _ in range(refits):
-            for group in range(len(row)):
-                scale[group], zero[group] = _refit(row[group], shares[group], top, scale[group], zero[group])
-        for group in range(len(row)):
-            for i in range(0, row.shape[1], LANES):
-                store(codes[output, group], i, _codes(load(row[group], i), top, scale[group], zero[group]))
+            for group in range(len(shares)):
+                scale[group], zero[group] = _refit(
+                    row[group * size :][:size], shares[group], top, scale[group], zero[group]
+                )
+        if len(units):
+            units[output] = _to_whole_steps(row, top, scale, zero)
+        for group in range(len(shares)):
+            for i in range(group * size, (group + 1) * size, LANES):
+                store(codes[output], i, _codes(load(row, i), top, scale[group], zero[group]))
 
 
 @native
@@ -35,7 +53,7 @@ def _span(w: Array, top: int, coverage: float) -> tuple[float, float]:
     for i in range(0, len(w), LANES):
         highs, lows = maximum(highs, load(w, i)), maximum(lows, 0 - load(w, i))
     high, low = largest(highs), -largest(lows)
-    scale = max(_as_half((high - low) * coverage / top), SMALLEST_HALF)
+    scale = _as_half((high - low) * coverage / top + SMALLEST_HALF)  # float16's smallest numbers are far apart
     return scale, _as_half(top / 2 - (high + low) / 2 / scale)
 
 
@@ -51,6 +69,16 @@ def _refit(w: Array, shares: Array, top: int, scale: float, zero: float) -> tupl
     covariance, variance = total(products) - code_mean * mean, total(squares) - code_mean * code_mean
     scale = max(_as_half((covariance + PULL * scale) / (variance + PULL)), SMALLEST_HALF)
     return scale, _as_half(code_mean - mean / scale)
+
+
+@native
+def _to_whole_steps(w: Array, top: int, scales: Array, zeros: Array) -> float:
+    """The unit is a power of two, so that 16-bit floats still hold the scales. They grow by about 1%."""
+    unit = math.ldexp(1.0, math.frexp(max(float(safe_unit(w)) * STEP_MARGIN, SMALLEST_HALF / 2))[1])
+    for group in range(len(scales)):
+        scale = np.ceil(scales[group] / unit) * unit
+        scales[group], zeros[group] = scale, np.rint(top / 2 + (zeros[group] - top / 2) * scales[group] / scale)
+    return unit
 
 
 @native

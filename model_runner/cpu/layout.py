@@ -12,9 +12,10 @@ PIECE = np.dtype(
     [
         ("values", np.int16, SPAN),
         ("scale", np.float32),
-        ("sums", np.float32, SPAN // RUN),  # of each run, scaled
-        ("double_sums", np.float32, SPAN // RUN),  # at an even place, of that run and the next
-        ("padding", np.int32, 15),  # to whole cache lines
+        ("total", np.float32),  # of a query's values, scaled
+        ("sums", np.int32, SPAN // RUN),  # of each run
+        ("double_sums", np.int32, SPAN // RUN),  # at an even place, of that run and the next
+        ("padding", np.int32, 14),  # to whole cache lines
     ],
     align=True,
 )
@@ -24,6 +25,10 @@ FIELDS = {name: field[1] for name, field in dict(PIECE.fields or {}).items()}
 # word from every stream: memory is faster when it is read at places far apart.
 STREAMS = 4
 
+# Codes that many rows meet are first restored to int16, in a copy of part of a strip that stays in the first cache.
+COPY_WEIGHTS = 16384
+COPY_STREAM_STRIDE = 2 * COPY_WEIGHTS // STREAMS + 1024  # bytes; the streams then fall in different cache sets
+
 RESULT_WIDTH = SPAN + 16  # floats from one row of a result to the next, which then fall in different cache sets
 
 
@@ -32,8 +37,14 @@ class Format:
     """Each half of a word holds one int16, or several unsigned codes for successive pairs, lowest bits first."""
 
     bits: int
-    group: int | None = None  # inputs of a column that share a float16 scale and zero, kept in one more stream
+    group: int | None = None  # inputs of a column that share two 16-bit numbers, which are kept in one more stream
+    # If so those are integers, and step * code - offset is an int16 weight. If not, a float scale and an integer zero.
+    stepped: bool = False
+
+    @property
+    def fields(self) -> int:
+        return 16 // self.bits
 
     @property
     def inputs_per_turn(self) -> int:
-        return STREAMS * 32 // self.bits
+        return STREAMS * 2 * self.fields

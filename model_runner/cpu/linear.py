@@ -6,13 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
+from model_runner.cpu.layout import COPY_STREAM_STRIDE, RESULT_WIDTH, STREAMS
 from model_runner.cpu.machine import from_half
-from model_runner.cpu.products import Strips, get_column, multiply, shifted, to_pieces
+from model_runner.cpu.memory import zeros
+from model_runner.cpu.products import Strips, get_column, multiply, restore_and_multiply, shifted, to_pieces
 from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimum, splat, store, total
 
 PANEL = 64  # the most columns in one item of work; every width is padded with zeros to a multiple
 BLOCK_ROWS = 96  # the most rows in one item of work
 TURNS_AHEAD = 4  # how far fetching runs ahead of a single pass
+RESTORING_ROWS_A_BIT = 1.75  # with fewer rows, widening codes in every pass costs less than restoring them once
 WRITE, ADD, SILU, GELU_TANH = range(4)  # what is done with a product
 
 
@@ -23,6 +26,20 @@ class Matrix(NamedTuple):
     bias: Array
     inputs: int
     tiles: Array
+    restorer: int  # if its codes can be restored to int16
+    restored_tiles: Array
+
+
+class Scratch(NamedTuple):
+    """By thread."""
+
+    products: Array
+    copies: Array
+
+    @staticmethod
+    def allocate(threads: int) -> "Scratch":
+        copies = zeros(threads, STREAMS * COPY_STREAM_STRIDE, dtype=np.uint8)
+        return Scratch(zeros(threads, BLOCK_ROWS, RESULT_WIDTH), copies)
 
 
 @native
@@ -42,12 +59,9 @@ def embed(
     strip, lane = divmod(token, table.strips.width)
     count = table.groups.shape[1]
     for group in range(count):
-        group_scale, zero = (
-            from_half(table.groups[strip, group, 0, lane]),
-            from_half(table.groups[strip, group, 1, lane]),
-        )
+        step, offset = table.groups[strip, group, 0, lane], table.groups[strip, group, 1, lane]
         for i in range(group * len(values) // count, (group + 1) * len(values) // count):
-            values[i] = (values[i] - zero) * group_scale
+            values[i] = values[i] * step - offset if table.restorer else (values[i] - offset) * from_half(step)
     for i in range(len(values)):
         values[i] *= np.float32(table.scales[token] * scale) if i < size else 0
 
@@ -95,11 +109,13 @@ class Cut(NamedTuple):
 
 
 @native
-def linear(item: int, thread: int, x: Array, cut: Cut, matrix: Matrix, finish: int, scratch: Array, out: Array) -> None:
+def linear(
+    item: int, thread: int, x: Array, cut: Cut, matrix: Matrix, finish: int, scratch: Scratch, out: Array
+) -> None:
     block, part = divmod(item, len(matrix.scales) // cut.columns)
     rows = cut.rows[0] * block // cut.blocks[0], cut.rows[0] * (block + 1) // cut.blocks[0]
     column = part * cut.columns
-    multiply_block(x, rows, matrix, column, cut.columns, finish, scratch[thread], out, column)
+    multiply_block(x, rows, matrix, column, cut.columns, finish, scratch, thread, out, column)
 
 
 @native
@@ -110,7 +126,8 @@ def multiply_block(
     column: int,
     columns: int,
     finish: int,
-    products: Array,
+    scratch: Scratch,
+    thread: int,
     out: Array,
     to: int,
 ) -> None:
@@ -118,10 +135,15 @@ def multiply_block(
     first, last = rows
     strip = column // matrix.strips.width
     strips = shifted(matrix.strips, strip * matrix.strips.strip_stride, strip * matrix.strips.groups_stride)
-    # One pass streams the weights. Several passes work on one strip while they fetch the next.
-    single_pass = last - first <= len(matrix.tiles)
-    upcoming = strips.address + (TURNS_AHEAD * 4 * strips.width if single_pass else strips.strip_stride)
-    multiply(matrix.tiles, x[first:last], 0, strips, matrix.inputs, columns, products, upcoming)
+    products = scratch.products[thread]
+    if matrix.restorer and last - first >= RESTORING_ROWS_A_BIT * strips.bits:
+        tiles, copy = matrix.restored_tiles, scratch.copies[thread]
+        restore_and_multiply(matrix.restorer, tiles, x[first:last], strips, matrix.inputs, columns, copy, products)
+    else:
+        # One pass streams the weights. Several passes work on one strip while they fetch the next.
+        single_pass = last - first <= len(matrix.tiles)
+        upcoming = strips.address + (TURNS_AHEAD * 4 * strips.width if single_pass else strips.strip_stride)
+        multiply(matrix.tiles, x[first:last], 0, strips, matrix.inputs, columns, products, upcoming)
 
     for row in range(first, last):
         sums, result = products[row - first], out[row]

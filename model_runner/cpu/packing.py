@@ -5,20 +5,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from model_runner.cpu.generated import restorer_address, tile_addresses
 from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.jit import Array, standalone
-from model_runner.cpu.layout import SPAN, STREAMS, Format
+from model_runner.cpu.layout import STREAMS, Format
 from model_runner.cpu.linear import PANEL, Matrix
-from model_runner.cpu.machine import half_bits
 from model_runner.cpu.memory import Arena, padded
-from model_runner.cpu.products import put_column, round_to, safe_scale, strips_of
-from model_runner.cpu.tile import tile_addresses
+from model_runner.cpu.products import INT16_LIMIT, STEP_MARGIN, put_column, round_to, safe_unit, strips_of
+from model_runner.cpu.simd import LANES, load, store
 from model_runner.parallel import in_parallel
-from model_runner.weights import Weights
+from model_runner.rounding import GROUPS
+from model_runner.weights import Weights, row_parts
 
-NARROW_FORMATS = {8: Format(8, group=64), 4: Format(4, group=32)}
 SCALE_BOOST = 256  # keeps small scales out of float16's subnormal range
-PART_WEIGHTS = 1 << 18  # that a thread widens to float32 at a time, and that stay in its cache
 
 
 class Packer:
@@ -40,18 +39,17 @@ class Packer:
             columns // width, inputs // form.group if form.group else 0, 2, width, dtype=np.int16
         )
         scales, bias = self._arena.zeros(2, columns, dtype=np.float32)
-        return Matrix(
-            strips_of(words, form.bits, groups), groups, scales, bias, inputs, tile_addresses(self._instructions, form)
-        )
+        tiles, restored_tiles = (tile_addresses(self._instructions, each) for each in (form, Format(16)))
+        strips, restorer = strips_of(words, form.bits, groups), restorer_address(self._instructions, form)
+        return Matrix(strips, groups, scales, bias, inputs, tiles, restorer, restored_tiles)
 
     def fill(self, matrix: Matrix, copy: int, *sides: Weights) -> None:
         outputs, share = np.arange(len(sides[0].values)), PANEL // len(sides)
-        rows = padded(PART_WEIGHTS // matrix.inputs + 1, share)
         for side, weights in enumerate(sides):
             columns = copy * _columns(sides) + outputs // share * PANEL + side * share + outputs % share
             if weights.bias is not None:
                 matrix.bias[columns] = weights.bias.float()
-            parts = [(matrix, columns[i : i + rows], weights.rows(i, i + rows)) for i in outputs[::rows]]
+            parts = [(matrix, columns[rows], weights.rows(rows.start, rows.stop)) for rows in row_parts(weights.values)]
             in_parallel(_fill_part, parts, self._threads)
 
 
@@ -61,9 +59,10 @@ def _columns(sides: tuple[Weights, ...]) -> int:
 
 def _format_for(weights: Weights) -> Format:
     """Quantised weights that no narrow format can hold are widened."""
-    form = NARROW_FORMATS.get(weights.bits) if weights.zeros is not None else None
-    whole_row = weights.group >= weights.values.shape[1]
-    return form if form and form.group and (whole_row or weights.group % form.group == 0) else Format(16)
+    if weights.zeros is None or (weights.group < weights.values.shape[1] and weights.group % GROUPS[weights.bits]):
+        return Format(16)
+    # A 4-bit step is some hundreds of units, and loses nothing by being rounded. An 8-bit one has to be made whole.
+    return Format(weights.bits, GROUPS[weights.bits], stepped=weights.bits == 4 or weights.units is not None)
 
 
 def _fill_part(matrix: Matrix, columns: Array, part: Weights) -> None:
@@ -73,33 +72,53 @@ def _fill_part(matrix: Matrix, columns: Array, part: Weights) -> None:
 
     if matrix.strips.bits == 16:
         _pack_floats(matrix, columns, padded_array(part.widened().float()), np.empty(matrix.inputs, np.int16))
+        return
+    assert part.scales is not None and part.zeros is not None
+    # One of their groups may span several of ours.
+    theirs = (torch.arange(0, matrix.inputs, GROUPS[part.bits]) // part.group).clamp(max=part.scales.shape[1] - 1)
+    scales, zeros = (np.take(numbers.numpy(), theirs.numpy(), axis=1) for numbers in (part.scales, part.zeros))
+    codes = padded_array(part.values)
+    if not matrix.restorer:
+        units = np.full(len(codes), 1 / SCALE_BOOST, np.float32)
+        steps, offsets = (scales * SCALE_BOOST).astype(np.float16).view(np.int16), zeros
     else:
-        assert part.scales is not None and part.zeros is not None
-        groups = torch.stack([part.scales, part.zeros]).numpy()
-        _pack_codes(matrix, columns, padded_array(part.values), groups, part.group)
+        units = _units(codes, scales, zeros) if part.units is None else part.units.numpy()
+        exact, middle = scales / units[:, None], (2**part.bits - 1) / 2
+        steps = np.rint(exact)
+        offsets = np.rint(zeros * exact + middle * (steps - exact))  # a step's error then counts from the middle code
+    matrix.scales[columns] = units
+    _pack_codes(matrix, columns, codes, steps.astype(np.int16), offsets.astype(np.int16))
+
+
+def _units(codes: Array, scales: Array, zeros: Array) -> Array:
+    units: Array = np.maximum(np.abs(scales), np.abs(scales * zeros)).max(1) / INT16_LIMIT
+    _fit_units(codes, scales, zeros, np.empty(codes.shape[1], np.float32), units)
+    return units
+
+
+@standalone
+def _fit_units(codes: Array, scales: Array, zeros: Array, widened: Array, units: Array) -> None:
+    size = codes.shape[1] // scales.shape[1]
+    for row in range(len(codes)):
+        for group in range(scales.shape[1]):
+            for i in range(group * size, (group + 1) * size, LANES):
+                store(widened, i, (load(codes[row], i) - zeros[row, group]) * scales[row, group])
+        units[row] = max(units[row], safe_unit(widened)) * STEP_MARGIN
 
 
 @standalone
 def _pack_floats(matrix: Matrix, columns: Array, weights: Array, rounded: Array) -> None:
     for row, column in enumerate(columns):
-        scale = np.float32(0)
-        for start in range(0, matrix.inputs, SPAN):
-            scale = max(scale, safe_scale(weights[row, start : start + SPAN]))
-        matrix.scales[column] = scale
-        round_to(rounded, weights[row], scale)
+        matrix.scales[column] = unit = safe_unit(weights[row])
+        round_to(rounded, weights[row], unit)
         put_column(matrix.strips, column, rounded)
 
 
 @standalone
-def _pack_codes(matrix: Matrix, columns: Array, codes: Array, groups: Array, their_group: int) -> None:
-    """`groups` is [scale or zero, row, group]. One of them may span several of ours."""
-    count = matrix.groups.shape[1]
-    for group in range(count):
-        theirs = min(group * matrix.inputs // count // their_group, groups.shape[2] - 1)
-        for row, column in enumerate(columns):
-            strip, lane = divmod(np.uint32(column), np.uint32(matrix.strips.width))
-            matrix.groups[strip, group, 0, lane] = half_bits(groups[0, row, theirs] * SCALE_BOOST)
-            matrix.groups[strip, group, 1, lane] = half_bits(groups[1, row, theirs])
+def _pack_codes(matrix: Matrix, columns: Array, codes: Array, steps: Array, offsets: Array) -> None:
     for row, column in enumerate(columns):
-        matrix.scales[column] = 1 / SCALE_BOOST
+        strip, lane = divmod(column, matrix.strips.width)
+        for group in range(steps.shape[1]):
+            matrix.groups[strip, group, 0, lane] = steps[row, group]
+            matrix.groups[strip, group, 1, lane] = offsets[row, group]
         put_column(matrix.strips, column, codes[row])

@@ -8,6 +8,7 @@ import numpy as np
 from model_runner.architecture import Architecture, Attention
 from model_runner.batch import Batch
 from model_runner.cpu.attention import SPLIT, Scratch
+from model_runner.cpu.generated import tile_addresses
 from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.jit import Array
 from model_runner.cpu.layout import PIECE, RESULT_WIDTH, STREAMS, Format
@@ -15,7 +16,6 @@ from model_runner.cpu.memory import padded, zeros
 from model_runner.cpu.products import strips_of
 from model_runner.cpu.simd import LANES
 from model_runner.cpu.store import TASK_FIELDS, Cache, Heads, Step
-from model_runner.cpu.tile import tile_addresses
 from model_runner.cpu.workers import Items
 from model_runner.kv_rounding import KV_COVERAGE, hadamard_size
 from scheduler.plan import PAGE_TOKENS, Capacity

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
-from model_runner.cpu.layout import RESULT_WIDTH, RUN, SPAN, STREAMS
+from model_runner.cpu.layout import COPY_STREAM_STRIDE, COPY_WEIGHTS, RESULT_WIDTH, RUN, SPAN, STREAMS
 from model_runner.cpu.machine import address_of, call, int16_pointer
 from model_runner.cpu.simd import LANES, absolute, fma, largest, load, maximum, splat, store, total
 
@@ -15,6 +15,9 @@ INT16_LIMIT = 32767
 # Scaling by length instead of by the largest value leaves about 13 bits for a typical value, and 15 for an outlier.
 LENGTH_LIMIT = 46300
 SMALLEST_SCALE = 1e-30
+STEP_MARGIN = 1.04  # on a unit: rounding to codes, or their steps to integers, lengthens a vector by less than this
+
+Fetch = tuple[int, int, int]  # an address, its stream stride, and how much of each stream goes with one turn
 
 
 @native
@@ -24,6 +27,15 @@ def safe_scale(x: Array) -> np.float32:
         value = load(x, i)
         peak, squares = maximum(peak, absolute(value)), fma(value, value, squares)
     return np.float32(max(largest(peak) / INT16_LIMIT, math.sqrt(total(squares)) / LENGTH_LIMIT, SMALLEST_SCALE))
+
+
+@native
+def safe_unit(weights: Array) -> np.float32:
+    """One scale for a whole column of weights."""
+    unit = np.float32(0)
+    for start in range(0, len(weights), SPAN):
+        unit = max(unit, safe_scale(weights[start : start + SPAN]))
+    return unit
 
 
 @native
@@ -41,7 +53,7 @@ def to_pieces(out: Array, row: int, x: Array) -> None:
         round_to(piece.values, part, piece.scale)
         for i in range(0, len(part), RUN):
             # Summed after rounding, so that a zero point takes away exactly what it added to the product.
-            piece.sums[i // RUN] = piece.scale * total(load(piece.values, i) + load(piece.values, i + LANES))
+            piece.sums[i // RUN] = total(load(piece.values, i) + load(piece.values, i + LANES))
         for run in range(0, len(part) // RUN, 2):
             piece.double_sums[run] = piece.sums[run] + piece.sums[run + 1]
 
@@ -54,7 +66,7 @@ class Strips(NamedTuple):
     bits: int
     strip_stride: int
     stream_stride: int
-    groups: int  # the address of float16 [strip, group, scale or zero, column], in formats that have them
+    groups: int  # the address of int16 [strip, group, step or offset, column], in formats that have them
     groups_stride: int
 
 
@@ -124,23 +136,49 @@ def multiply(
 ) -> None:
     """out = x @ strips[:inputs, :columns], meanwhile fetching strips of that shape at `upcoming`.
 
-    If some inputs of x's one piece are `skipped`, this continues their product, and adds to `out`.
+    If some inputs of x are `skipped`, this continues their product, and adds to `out`.
     Inputs are rounded up to whole turns, and columns to whole strips.
     """
+    _cover(tiles, x, skipped, strips, inputs, columns, out, (upcoming, strips.stream_stride, 4 * strips.width))
+
+
+@native
+def restore_and_multiply(
+    restorer: int, tiles: Array, x: Array, strips: Strips, inputs: int, columns: int, copy: Array, out: Array
+) -> None:
+    """The same bits as `multiply` gives for these codes, from tiles of int16, which need not widen them again."""
+    restored = Strips(address_of(copy), strips.width, 16, 0, COPY_STREAM_STRIDE, 0, 0)
+    most, group_bytes = COPY_WEIGHTS // strips.width, strips.groups_stride * SPAN // inputs
+    turn_bytes = strips.width * strips.bits // 4  # of each stream of codes, for a turn of int16
+    codes = strips.address  # strips lie end to end
+    for strip in range(columns // strips.width):
+        for first in range(0, inputs, most):
+            count, groups = min(most, inputs - first), strips.groups + strip * strips.groups_stride
+            call(restorer, (codes, strips.stream_stride, groups + first // SPAN * group_bytes, count, restored.address))
+            codes += count // (2 * STREAMS) * turn_bytes
+            fetch = codes, strips.stream_stride, turn_bytes
+            _cover(tiles, x, first, restored, count, strips.width, out[0, strip * strips.width :], fetch)
+
+
+@native
+def _cover(
+    tiles: Array, x: Array, skipped: int, strips: Strips, inputs: int, columns: int, out: Array, fetch: Fetch
+) -> None:
     rows, tallest, turns = len(x), len(tiles), (inputs * strips.bits + STREAMS * 32 - 1) // (STREAMS * 32)
     passes = 1 if rows <= tallest else (rows + tallest - 1) // tallest
     height, taller = (rows, 0) if passes == 1 else divmod(rows, passes)
+    upcoming, upcoming_stride, step = fetch
     # The passes over a strip share the fetching, so that memory is busy during all of them.
-    step = 4 * strips.width if passes == 1 else 4 * strips.width // passes + 1
-    column, address, groups = 0, strips.address, strips.groups
+    step = step if passes == 1 else step // passes + 1
+    column, address, groups, pieces = 0, strips.address, strips.groups, address_of(x) + skipped // SPAN * x.itemsize
     while column < columns:
         row = 0
         for index in range(passes):
             count = height + (index < taller)
-            left = (address_of(x) + row * x.strides[0], x.strides[0], skipped, inputs)
             right = (address, strips.stream_stride, groups)
+            left = (pieces + row * x.strides[0], x.strides[0], skipped, inputs)
             result = (address_of(out) + 4 * (row * RESULT_WIDTH + column),)
-            fetch = (upcoming + address - strips.address + index * step * turns, step)
-            call(tiles[count - 1], left + right + result + fetch)
+            fetched = (upcoming + address - strips.address + index * step * turns, upcoming_stride, step)
+            call(tiles[count - 1], right + left + result + fetched)
             row += count
         column, address, groups = column + strips.width, address + strips.strip_stride, groups + strips.groups_stride

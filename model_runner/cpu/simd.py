@@ -124,8 +124,10 @@ def _lanes_at(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> 
 @instruction
 def load(typing: Any, array: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        lanes = builder.load(_lanes_at(context, builder, array, *values), align=2)
-        return builder.sitofp(lanes, FLOATS) if array.dtype == types.int16 else lanes
+        lanes = builder.load(_lanes_at(context, builder, array, *values), align=1)
+        if not isinstance(array.dtype, types.Integer):
+            return lanes
+        return (builder.sitofp if array.dtype.signed else builder.uitofp)(lanes, FLOATS)
 
     return VECTOR(array, types.int64), emit
 

@@ -117,13 +117,13 @@ def hadamard(head: Array, size: int) -> None:
 
 @native
 def _keep_query(head: Array, score_scale: float, piece: Any) -> None:
-    """Its scale gives scores in units of log 2, and its first sum is of the whole head."""
+    """Its scale gives scores in units of log 2."""
     scale, values, total = safe_scale(head), piece.values, 0
     round_to(values, head, scale)
     for i in range(len(head)):
         total += values[i]
     piece.scale = scale * score_scale * LOG2_E
-    piece.sums[0] = piece.scale * total
+    piece.total = piece.scale * total
 
 
 @native

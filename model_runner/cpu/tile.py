@@ -5,92 +5,86 @@ neighbours along the inner dimension, which is what x86's pair instructions read
 become floats at fixed places, so a row's bits depend on neither the tile's height nor the instruction set.
 """
 
-from functools import cache, reduce
+from collections.abc import Iterator
+from functools import reduce
 from itertools import product
 from typing import Any
 
-import llvmlite.binding as llvm
-import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from model_runner.cpu.emitter import F16, F32, I16, I32, I64, Emitter
+from model_runner.cpu.emitter import F16, F32, I32, I64
 from model_runner.cpu.instructions import InstructionSet
-from model_runner.cpu.jit import FOLDER, Array
 from model_runner.cpu.layout import FIELDS, PIECE, RESULT_WIDTH, RUN, SPAN, STREAMS, Format
-from model_runner.cpu.machine import CACHE_LINE, emit_prefetch
 from model_runner.cpu.simd import broadcast, call_llvm
-from model_runner.disk_cache import kept
+from model_runner.cpu.strip_reader import StripReader
 
 Sums = dict[tuple[int, int, int], Any]  # registers, by row, vector and shift
 
 
-def tile_addresses(instructions: InstructionSet, form: Format) -> Array:
-    """Entry r - 1 is the tile of r rows. `products.multiply` is its only caller."""
-    address = _engine(instructions, form).get_function_address
-    return np.array([address(f"tile{rows}") for rows in _heights(instructions, form)], np.int64)
-
-
-def _heights(instructions: InstructionSet, form: Format) -> range:
-    return range(1, instructions.rows[form.bits < 16] + 1)
-
-
-@cache  # the engine owns the machine code
-def _engine(instructions: InstructionSet, form: Format) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    llvm.initialize_native_asmparser()
-    processor, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    machine = llvm.Target.from_default_triple().create_target_machine(processor, features, opt=3, jit=True)
-    causes = llvm.llvm_version_info, processor, features, instructions.name, form
-    code = kept(FOLDER, causes, lambda: machine.emit_object(tile_module(instructions, form, machine)))
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return engine
-
-
-def tile_module(instructions: InstructionSet, form: Format, machine: Any) -> Any:
-    source = ir.Module()
-    source.triple = machine.triple
-    for rows in _heights(instructions, form):
-        _Tile(source, instructions, form, rows).emit()
-    module = llvm.parse_assembly(str(source))
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()  # variables become registers; the loops are already as they should be
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return module
-
-
-class _Tile(Emitter):
+class Tile(StripReader):
     def __init__(self, module: Any, instructions: InstructionSet, form: Format, rows: int) -> None:
-        super().__init__(module, f"tile{rows}", arguments=10)
-        self.instructions, self.form, self.rows, self.lanes = instructions, form, rows, instructions.lanes
-        self.vectors, self.turn_bytes = instructions.columns // self.lanes, 4 * instructions.columns
+        super().__init__(module, f"tile{rows}", 8, instructions, form)
+        self.rows, self.cells = rows, [(row, vector) for vector in range(self.vectors) for row in range(rows)]
+        self.integers, self.floats = ir.VectorType(I32, self.lanes), ir.VectorType(F32, self.lanes)
         # For one row, widening is half of the work. So the middle codes stay in place, and their sums are shifted.
-        self.shifts = [0, 4, 8, 0] if (rows, form.bits) == (1, 4) else [0] * (16 // form.bits)
-        x, row_stride, self.skipped, self.inputs, strip, stream_stride, groups, *rest = self.arguments
-        self.out, fetched, self.fetch_step = rest
-        self.x, self.strip, self.groups, self.fetched = map(self.variable, (x, strip, groups, fetched))
-        self.streams = [self.b.mul(stream_stride, I64(stream)) for stream in range(STREAMS)]
-        self.row_starts = [self.b.mul(row_stride, I64(row)) for row in range(rows)]
+        self.shifts = [0, 4, 8, 0] if (rows, form.bits) == (1, 4) else [0] * form.fields
+        x, row_stride, self.skipped, self.inputs, self.out, fetched, fetched_stride, self.fetch_step = (
+            self.own_arguments
+        )
+        self.x, self.fetched = self.variable(x), self.variable(fetched)
+        self.row_starts = self.multiples(row_stride, rows)
+        # Only a tile of int16 can be reading a copy while it fetches the original.
+        self.fetched_streams = self.multiples(fetched_stride, STREAMS) if form.bits == 16 else self.streams
         # What a sum is added to: `out`, except that a product's first sum starts from zeros.
         zeros = cgutils.global_constant(self.b, f"zeros{rows}", ir.ArrayType(F32, rows * RESULT_WIDTH)(None))
-        continuing = self.b.icmp_signed("!=", self.skipped, I64(0))
-        self.before = self.variable(self.b.select(continuing, self.out, self.b.ptrtoint(zeros, I64)))
+        self.zeros, continuing = self.b.ptrtoint(zeros, I64), self.b.icmp_signed("!=", self.skipped, I64(0))
+        self.before = self.variable(self.b.select(continuing, self.out, self.zeros))
 
     def emit(self) -> None:
-        b, group = self.b, self.form.group
+        b = self.b
         with self.repeat(self.inputs, SPAN) as left:
             piece, count = self.advance(self.x, PIECE.itemsize), call_llvm(b, "llvm.smin.i64", I64, left, I64(SPAN))
-            values = self.variable(b.add(piece, b.shl(self.skipped, I64(1))))
-            if group:
-                runs = self.variable(piece)
-                with self.repeat(count, group):
-                    self._scale_out(self._sum(values, I64(group)), piece, self.advance(runs, 4 * group // RUN))
+            values = self.variable(b.add(piece, b.shl(b.urem(self.skipped, I64(SPAN)), I64(1))))
+            if not self.form.group:
+                sums = self._sum(values, count)
+                self._add_out(piece, (b.sitofp(self._total(sums, *cell), self.floats) for cell in self.cells))
+            elif self.form.stepped:
+                self._add_out(piece, self._stepped_sums(piece, values, count))
             else:
-                self._scale_out(self._sum(values, count), piece)
+                for sums, run, group in self._groups(piece, values, count):
+                    self._add_out(piece, self._scaled_sums(sums, run, group))
         b.ret_void()
+
+    def _stepped_sums(self, piece: Any, values: Any, count: Any) -> Iterator[Any]:
+        """Exactly those that the restored weights would give. Parts may wrap around, but the whole fits."""
+        b, totals, so_far = self.b, self.stack_room(len(self.cells) * 4 * self.lanes), self.variable(self.zeros)
+        places = range(0, len(self.cells) * 4 * self.lanes, 4 * self.lanes)
+        for sums, run, group in self._groups(piece, values, count):
+            for (row, vector), place in zip(self.cells, places, strict=True):
+                if row == 0:
+                    step, offset = (b.sext(v, self.integers) for v in self.steps_and_offsets(group, vector))
+                total = b.sub(b.mul(self._total(sums, row, vector), step), b.mul(self._x_sum(row, run), offset))
+                self.store(b.add(total, self.load(self.integers, b.load(so_far), place)), totals, place)
+            b.store(totals, so_far)
+        return (b.sitofp(self.load(self.integers, totals, place), self.floats) for place in places)
+
+    def _scaled_sums(self, sums: Sums, run: Any, group: Any) -> Iterator[Any]:
+        b = self.b
+        for row, vector in self.cells:
+            if row == 0:
+                scale, zero = self.steps_and_offsets(group, vector)
+                scale = b.fpext(b.bitcast(scale, ir.VectorType(F16, self.lanes)), self.floats)
+            total = b.sub(self._total(sums, row, vector), b.mul(self._x_sum(row, run), b.sext(zero, self.integers)))
+            yield b.fmul(b.sitofp(total, self.floats), scale)
+
+    def _groups(self, piece: Any, values: Any, count: Any) -> Iterator[tuple[Sums, Any, Any]]:
+        """A loop. Gives the sums of a group's codes, `piece` moved on to that group's run, and the group's address."""
+        assert self.form.group
+        runs = self.variable(piece)
+        with self.repeat(count, self.form.group):
+            sums = self._sum(values, I64(self.form.group))
+            yield sums, self.advance(runs, 4 * self.form.group // RUN), self.next_group(fetch_ahead=4)
 
     def _sum(self, values: Any, count: Any) -> Sums:
         zero = ir.VectorType(I32, self.lanes * self.instructions.sums_per_word)(None)
@@ -101,63 +95,40 @@ class _Tile(Emitter):
         return sums
 
     def _turn(self, sums: Sums, values: Any) -> None:
-        b, pairs, ahead = self.b, ir.VectorType(I16, 2 * self.lanes), self.advance(self.fetched, self.fetch_step)
-        for pair, (stream, field) in enumerate(product(self.streams, range(len(self.shifts)))):
+        b, ahead = self.b, self.advance(self.fetched, self.fetch_step)
+        for pair, (stream, field) in enumerate(product(range(STREAMS), range(self.form.fields))):
             if field == 0:
-                self._fetch_turn(ahead, stream)
+                self.fetch_turn(ahead, self.fetched_streams[stream])
             # A tall tile has no registers to keep the words in, so it loads them again for each field.
             if field == 0 or self.rows > 4:
-                strip = self.advance(self.strip, 0)  # hides from LLVM that it has loaded them before
-                words = [self.load(pairs, strip, stream, 4 * self.lanes * vector) for vector in range(self.vectors)]
-            weights = [self._widen(word, field) for word in words]
+                words = self.words(self.advance(self.strip, 0), stream)  # hides from LLVM that it has them already
+            weights = [self.codes(word, field, self.shifts[field]) for word in words]
             for row in range(self.rows):
-                x = b.bitcast(broadcast(b, self.load(I32, values, self.row_starts[row], 4 * pair), self.lanes), pairs)
+                x = b.bitcast(self._of_row(row, I32, values, 4 * pair), self.pairs)
                 for vector, w in enumerate(weights):
                     cell = sums[row, vector, self.shifts[field]]
                     b.store(self.instructions.multiply_add(b, b.load(cell), x, w), cell)
         self.advance(self.strip, self.turn_bytes)
 
-    def _fetch_turn(self, *address: Any) -> None:
-        for line in range(0, self.turn_bytes, CACHE_LINE):
-            emit_prefetch(self.b, self.pointer(I64, *address, line))
-
-    def _widen(self, halves: Any, field: int) -> Any:
-        """One field's codes, still shifted left by `self.shifts[field]`."""
-        bits, count, shift = self.form.bits, halves.type.count, self.shifts[field]
-        if bits * field > shift:
-            halves = self.b.lshr(halves, halves.type([bits * field] * count))
-        return self.b.and_(halves, halves.type([2**bits - 1 << shift] * count)) if bits * (field + 1) < 16 else halves
-
-    def _scale_out(self, sums: Sums, piece: Any, run: Any = None) -> None:
-        """`run` is `piece`, moved on by a float for each run before the group."""
-        b, floats = self.b, ir.VectorType(F32, self.lanes)
-
-        def fma(*operands: Any) -> Any:
-            return call_llvm(b, f"llvm.fma.v{self.lanes}f32", floats, *operands)
-
-        def of_row(row: int, at: Any, name: str) -> Any:
-            return broadcast(b, self.load(F32, at, self.row_starts[row], FIELDS[name]), self.lanes)
-
-        if self.form.group:
-            at, halves = self.advance(self.groups, self.turn_bytes), ir.VectorType(F16, self.lanes)
-            self._fetch_turn(at, 4 * self.turn_bytes)
-        for vector in range(self.vectors):
-            if self.form.group:
-                places = (2 * self.lanes * index for index in (vector, self.vectors + vector))
-                group_scale, group_zero = (b.fpext(self.load(halves, at, place), floats) for place in places)
-            for row in range(self.rows):
-                value, scale = b.sitofp(self._total(sums, row, vector), floats), of_row(row, piece, "scale")
-                if self.form.group:
-                    x_sum = of_row(row, run, "sums" if self.form.group == RUN else "double_sums")
-                    value, scale = fma(b.fneg(group_zero), x_sum, b.fmul(value, scale)), group_scale
-                place = 4 * (row * RESULT_WIDTH + vector * self.lanes)
-                self.store(fma(value, scale, self.load(floats, b.load(self.before), place)), self.out, place)
+    def _add_out(self, piece: Any, floats: Iterator[Any]) -> None:
+        b = self.b
+        for (row, vector), value in zip(self.cells, floats, strict=True):
+            scale = self._of_row(row, F32, piece, FIELDS["scale"])
+            place = 4 * (row * RESULT_WIDTH + vector * self.lanes)
+            before = self.load(self.floats, b.load(self.before), place)
+            self.store(call_llvm(b, f"llvm.fma.v{self.lanes}f32", self.floats, value, scale, before), self.out, place)
         b.store(self.out, self.before)
+
+    def _of_row(self, row: int, kind: Any, at: Any, place: int) -> Any:
+        return broadcast(self.b, self.load(kind, at, self.row_starts[row], place), self.lanes)
+
+    def _x_sum(self, row: int, run: Any) -> Any:
+        return self._of_row(row, I32, run, FIELDS["sums" if self.form.group == RUN else "double_sums"])
 
     def _total(self, sums: Sums, row: int, vector: int) -> Any:
         b, parts = self.b, {shift: self.b.load(sums[row, vector, shift]) for shift in self.shifts}
         total = reduce(b.add, (b.ashr(part, part.type([shift] * part.type.count)) for shift, part in parts.items()))
         if self.instructions.sums_per_word == 1:
             return total
-        picks = (ir.VectorType(I32, self.lanes)(list(range(half, 2 * self.lanes, 2))) for half in (0, 1))
+        picks = (self.integers(list(range(half, 2 * self.lanes, 2))) for half in (0, 1))
         return b.add(*(b.shuffle_vector(total, total, pick) for pick in picks))

@@ -14,7 +14,7 @@ import torch
 from model_runner.architecture import Mixture
 from model_runner.batch import Batch
 from model_runner.checkpoint import RandomCheckpoint
-from model_runner.cpu import backend, tile
+from model_runner.cpu import backend, generated
 from model_runner.cpu.division import item_columns, row_blocks
 from model_runner.cpu.instructions import INSTRUCTION_SETS, host_instruction_sets
 from model_runner.cpu.layout import Format
@@ -52,7 +52,7 @@ def test_every_instruction_set_gives_the_same_bits(instructions, flags, monkeypa
         ("avx2", "x86_64-linux-gnu", "znver3", "vpmaddwd"),
     ],
 )
-@pytest.mark.parametrize("form", [Format(16), Format(8, group=64), Format(4, group=32)], ids=str)
+@pytest.mark.parametrize("form", [Format(16), Format(8, 64), Format(8, 64, True), Format(4, 32, True)], ids=str)
 def test_tiles_for_other_processors_keep_their_sums_in_registers(form, name, triple, processor, instruction):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -63,7 +63,7 @@ def test_tiles_for_other_processors_keep_their_sums_in_registers(form, name, tri
         pytest.skip("this build of LLVM has no x86 target")
     [instructions] = [candidate for candidate in INSTRUCTION_SETS if candidate.name == name]
     machine.set_asm_verbosity(True)
-    assembly = machine.emit_assembly(tile.tile_module(instructions, form, machine))
+    assembly = machine.emit_assembly(generated.format_module(instructions, form, machine))
     assert set(re.findall("vpdpwssd|vpmaddwd", assembly)) == {instruction}
     assert not re.search(r"(32|64)-byte Spill", assembly)
 

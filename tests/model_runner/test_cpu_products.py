@@ -1,0 +1,70 @@
+"""Products of quantised weights on the cpu back end, with values that a random model would not have."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from model_runner.cpu import linear
+from model_runner.cpu.instructions import host_instruction_sets
+from model_runner.cpu.layout import PIECE, SPAN
+from model_runner.cpu.memory import padded, zeros
+from model_runner.cpu.packing import Packer
+from model_runner.cpu.workers import Items, Program, shared_workers
+from model_runner.rounding import quantize
+from model_runner.weights import Weights
+from tests.model_runner.test_cpu import WIDE
+
+INPUTS = 2330  # several copies, and part of a piece and of a group
+
+
+def awkward_rows(seed):
+    generator = torch.Generator().manual_seed(seed)
+    rows = torch.randn(40, INPUTS, generator=generator)
+    rows[0], rows[1], rows[2], rows[3] = 0, 1, -1, rows[3].sign()
+    rows[4:8] += 30  # far from zero
+    rows[8:16] *= torch.randn(8, INPUTS, generator=generator).mul(2).exp()  # heavy tails
+    rows[16:20, ::64] = 500  # the longest steps for their length
+    rows[20:24, 70] = -3000
+    rows[24:28, :300] = 0
+    return rows * torch.logspace(-4, -1, 40)[torch.randperm(40, generator=generator), None]
+
+
+def multiply(matrix, x, blocks):
+    floats, out = zeros(len(x), matrix.inputs), zeros(len(x), len(matrix.scales))
+    floats[:, :INPUTS] = x
+    pieces, program = zeros(len(x), padded(INPUTS, SPAN) // SPAN, dtype=PIECE), Program()
+    cut = linear.Cut(np.array([len(x)]), np.array([blocks]), linear.PANEL)
+    program.add(linear.round_rows, Items(cut.rows), floats, pieces)
+    program.add(linear.linear, Items(cut.blocks), pieces, cut, matrix, linear.WRITE, linear.Scratch.allocate(1), out)
+    shared_workers(1).run(program)
+    return out[:, :40]
+
+
+@pytest.mark.parametrize("instructions", [*host_instruction_sets(), WIDE], ids=lambda i: i.name)
+@pytest.mark.parametrize("scheme", ["int8", "int4", "a checkpoint's int8"])
+@pytest.mark.parametrize("seed", range(2))
+def test_any_number_of_rows_gives_the_same_right_product(instructions, scheme, seed):
+    x = awkward_rows(seed)  # the weights too: each row then meets itself, in the largest sum that its length allows
+    weights = quantize(Weights(x), scheme[-4:], None, 1)
+    if scheme == "a checkpoint's int8":
+        weights = replace(weights, units=None)
+    packer = Packer(instructions, 1)
+    matrix = packer.pack(weights)
+    together, *others = (multiply(matrix, x, blocks) for blocks in (1, 3, 4, 7, 14, 40))
+    assert all(other.tolist() == together.tolist() for other in others)
+    exact = x.double() @ weights.widened().double().T
+    lengths = x.norm(dim=1)[:, None] * weights.widened().norm(dim=1)
+    # Of 2,780 units in a row of equal values, an input can be off by a half, and a 4-bit weight by 4.25.
+    error = (0.5 + 4.25 * (scheme == "int4")) / 2780
+    assert ((torch.tensor(together) - exact).abs() <= error * lengths).all()
+
+
+def test_8_bit_scales_are_whole_steps_that_float16_holds():
+    values = awkward_rows(0)
+    weights = quantize(Weights(values), "int8", None, 1)
+    for whole in (weights.scales / weights.units[:, None], weights.zeros):
+        assert torch.equal(whole, whole.round())
+    assert torch.equal(weights.scales, weights.scales.half().float())
+    assert ((weights.widened() - values).abs() <= 1.1 * weights.scales.repeat_interleave(64, 1)[:, :INPUTS]).all()
