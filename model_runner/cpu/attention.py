@@ -10,7 +10,7 @@ import numpy as np
 
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.layout import SPAN
-from model_runner.cpu.machine import CACHE_LINE, address_of, prefetch
+from model_runner.cpu.machine import prefetch_all
 from model_runner.cpu.products import INT16_LIMIT, SMALLEST_SCALE, Strips, multiply, round_to
 from model_runner.cpu.simd import LANES, exp2, fma, lane_numbers, largest, load, maximum, splat, store, total
 from model_runner.cpu.simd import where_at_least as where
@@ -106,8 +106,7 @@ def _score(x: Array, size: int, cache: Cache, split: Split, scores: Array) -> No
     for i, page in enumerate(split.pages):
         at = i * PAGE_TOKENS
         for kv in range(split.first_kv, split.last_kv):
-            for line in range(0, cache.scales.strides[0], CACHE_LINE):
-                prefetch(address_of(cache.scales[page * cache.page_stride + kv]) + line)
+            prefetch_all(cache.scales[page * cache.page_stride + kv])
             keys, out = entry_of(cache, cache.keys, page, kv), scores[(kv - split.first_kv) * x.shape[1], at:]
             upcoming = _after(cache, cache.keys, split, i, kv, first_values)
             multiply(cache.tiles, x[kv], 0, keys, size, min(PAGE_TOKENS, split.tokens - at), out, upcoming)

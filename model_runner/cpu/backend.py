@@ -55,7 +55,7 @@ class CpuBackend:
         self.arithmetic = "int16"
         self._packer, self._kv_bits = Packer(self._instructions, self._threads), settings.kv_bits
         self._buffers: dict[tuple[Any, ...], Array] = {}
-        self._cuts: dict[tuple[int, int, int], Cut] = {}  # by which rows, items a block and columns an item
+        self._cuts: dict[tuple[bool, int, int], Cut] = {}  # by whether of all rows, items a block and columns an item
 
     def pack(self, weights: Weights) -> Matrix:
         return self._packer.pack(weights)
@@ -199,9 +199,8 @@ class CpuBackend:
     def _multiply(self, x: Rows, matrix: Matrix, finish: int, out: Array) -> Rows:
         width, narrowest = len(matrix.scales), matrix.strips.width if finish <= linear.ADD else PANEL
         columns = item_columns(width, narrowest, self._threads)
-        cut = self._cuts.setdefault(
-            (id(x.count), width // columns, columns), Cut(x.count, np.zeros(1, np.int64), columns)
-        )
+        key = x.count is self._row_count, width // columns, columns
+        cut = self._cuts.setdefault(key, Cut(x.count, np.zeros(1, np.int64), columns))
         items = Items(cut.blocks, times=width // columns)
         self._program.add(linear.linear, items, self._rounded(x), cut, matrix, finish, self._scratch, out)
         return Rows(out, x.count)

@@ -7,7 +7,7 @@ import numpy as np
 
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.layout import COPY_STREAM_STRIDE, RESULT_WIDTH, STREAMS
-from model_runner.cpu.machine import from_half
+from model_runner.cpu.machine import from_half, prefetch_all
 from model_runner.cpu.memory import zeros
 from model_runner.cpu.products import Strips, get_column, multiply, restore_and_multiply, shifted, to_pieces
 from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimum, splat, store, total
@@ -136,6 +136,8 @@ def multiply_block(
     strip = column // matrix.strips.width
     strips = shifted(matrix.strips, strip * matrix.strips.strip_stride, strip * matrix.strips.groups_stride)
     products = scratch.products[thread]
+    prefetch_all(matrix.scales[column : column + columns])
+    prefetch_all(matrix.bias[column : column + columns])
     if matrix.restorer and last - first >= RESTORING_ROWS_A_BIT * strips.bits:
         tiles, copy = matrix.restored_tiles, scratch.copies[thread]
         restore_and_multiply(matrix.restorer, tiles, x[first:last], strips, matrix.inputs, columns, copy, products)

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 
 from model_runner.cpu.emitter import I32, I64
-from model_runner.cpu.jit import instruction
+from model_runner.cpu.jit import Array, instruction, native
 from model_runner.cpu.simd import call_llvm
 
 CACHE_LINE = 64
@@ -59,6 +59,12 @@ def prefetch(typing: Any, address: Any) -> Any:
         emit_prefetch(builder, builder.inttoptr(values[0], I64.as_pointer()))
 
     return types.void(types.int64), emit
+
+
+@native
+def prefetch_all(values: Array) -> None:
+    for line in range(0, values.size * values.itemsize, CACHE_LINE):
+        prefetch(address_of(values) + line)
 
 
 @instruction
