@@ -1,5 +1,6 @@
 """Chooses what each step computes: streams first, then admissions, then prompts."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from msgspec import Struct, structs
@@ -12,7 +13,7 @@ from scheduler.plan import PAGE_TOKENS, Admission, Capacity, Chunk, StepPlan, To
 from scheduler.sequence import Sequence
 from scheduler.waiting import WaitingQueue
 
-READERS_AHEAD = 16  # prompts admitted even when a step cannot read them all, so that short ones can pass long ones
+READERS_AHEAD = 16  # a caller's prompts admitted even when a step cannot read them all, so that short can pass long
 ADMITTED_TOKENS = 1 << 17  # a step stops admitting after this many: even cached ones must be hashed and copied
 
 
@@ -63,7 +64,7 @@ class Planner:
                 self.on_release(sequence)
             self._wake_followers(sequence)
         elif sequence in self._leader_of:
-            del self._leader_of.pop(sequence).followers[sequence]
+            self._stop_following(sequence)
         else:
             self.queue.remove(sequence)
 
@@ -126,7 +127,7 @@ class Planner:
         return sequence.live
 
     def _make_way(self) -> None:
-        """Take a slot and its pages from the caller that holds the most, if that keeps out one that holds fewer."""
+        """Take a slot or a claim from the caller that holds the most, if that keeps out one that holds fewer."""
         running = self.queue.running
         if not self.queue or not running or self._capacity.own_cache_chunk:
             return
@@ -134,7 +135,7 @@ class Planner:
         kept_out = len(self._free_slots) <= len(self._leader_of) or self._lacks_pages(first)
         # With a difference of one, the two would only trade places for ever.
         if kept_out and held >= running[first.request.caller] + 2:
-            newest_first = reversed([*self.streams, *self.readers])
+            newest_first = reversed([*self.streams, *self.readers, *self._leader_of])
             self._preempt(next(each for each in newest_first if each.request.caller == largest))
 
     def _preempt(self, victim: Sequence) -> None:
@@ -147,12 +148,12 @@ class Planner:
 
     def _admit(self, step: Step) -> None:
         unread, examined = sum(reader.unread for reader in self.readers), 0
-        leaders = Leaders(self.readers)
+        leaders, reading = Leaders(self.readers), Counter(reader.request.caller for reader in self.readers)
         while (
             self.queue
             and len(self._free_slots) > len(self._leader_of)  # a follower keeps its claim to a slot
             and examined < ADMITTED_TOKENS
-            and (len(self.readers) < READERS_AHEAD or unread < self._capacity.step_tokens)
+            and (unread < self._capacity.step_tokens or reading[self.queue.first().request.caller] < READERS_AHEAD)
         ):
             sequence = self.queue.first()
             if self._lacks_pages(sequence):
@@ -169,7 +170,7 @@ class Planner:
                 continue
             pages = self.pages.pages_to_admit(sequence, hit)
             if pages > self.pages.unpromised:
-                self._blocked = (sequence, pages)  # nobody passes it, or a long prompt could wait for ever
+                self._blocked = (sequence, pages)  # none behind it passes, or a long prompt could wait for ever
                 return
             self.queue.remove(sequence)
             self.readers[sequence] = None
@@ -179,6 +180,7 @@ class Planner:
             leaders.add(sequence)
             _write_admission(sequence, step.plan)
             unread += sequence.unread
+            reading[sequence.request.caller] += 1
             if not sequence.started:
                 sequence.started = True
                 step.started[sequence.id] = Started(sequence.id, hit.tokens)
@@ -189,6 +191,7 @@ class Planner:
             return False
         leader, shared = found
         self.queue.remove(sequence)
+        self.queue.count_running(sequence, 1)
         self._leader_of[sequence] = leader
         leader.followers[sequence] = sequence.awaited = shared
         return True
@@ -196,8 +199,12 @@ class Planner:
     def _wake_followers(self, leader: Sequence) -> None:
         for follower, position in list(leader.followers.items()):
             if position <= leader.planned or not leader.live:
-                del leader.followers[follower], self._leader_of[follower]
+                self._stop_following(follower)
                 self.queue.push(follower)
+
+    def _stop_following(self, follower: Sequence) -> None:
+        del self._leader_of.pop(follower).followers[follower]
+        self.queue.count_running(follower, -1)
 
 
 def _write_admission(sequence: Sequence, plan: StepPlan) -> None:

@@ -12,7 +12,7 @@ Ticket = tuple[int, int]  # a round, and the order of arrival
 
 class WaitingQueue:
     def __init__(self) -> None:
-        self.running: Counter[int] = Counter()  # slots held by each caller
+        self.running: Counter[int] = Counter()  # slots held or claimed by each caller
         self._heaps: dict[int, list[Ticket]] = defaultdict(list)  # by caller; removed ones go when they surface
         self._turns: list[tuple[int, Ticket]] = []  # sorted: the slots and first ticket of each caller that waits
         self._sequences: dict[Ticket, Sequence] = {}

@@ -10,6 +10,7 @@ from scheduler.engine import Engine
 from scheduler.messages import Submit
 from scheduler.plan import Capacity, StepResult
 from scheduler.speculation import Speculation
+from server.collector import calm_collector
 
 WORDS = range(128_000)
 
@@ -83,6 +84,7 @@ LOADS = {
 
 if __name__ == "__main__":
     random.seed(0)
+    calm_collector()
     for name in sys.argv[1:] or LOADS:
         usual, load = LOADS[name]
         figures = ("{:>9,}: {:6.3f} s, longest step {:5.3f} s".format(n, *load(n)) for n in (usual, 10 * usual))

@@ -118,8 +118,8 @@ class Simulation:
             answer = self.answers[output.id]
             assert output.id in self.cached and output.id not in self.aborted and not answer.finish
             assert output.prompt_logprobs is None or not answer.tokens
-            if not answer.tokens:
-                answer.prompt_logprobs = output.prompt_logprobs
+            if output.prompt_logprobs is not None:
+                answer.prompt_logprobs = (answer.prompt_logprobs or []) + output.prompt_logprobs
             answer.tokens += output.tokens
             answer.logprobs += output.logprobs or []
             answer.finish = output.finish

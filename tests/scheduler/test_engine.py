@@ -132,6 +132,19 @@ def test_a_caller_that_holds_every_slot_or_page_makes_way(scarce):
     assert simulation.token_times[other][-1] - asked < 0.1
 
 
+@pytest.mark.parametrize("distinct", [True, False])
+def test_a_callers_long_prompts_keep_no_other_caller_out(distinct):
+    """Distinct ones fill the readers. Equal ones follow the first, and claim every slot."""
+    simulation = Simulation.of(slots=32, pages=4096, context=4096, step_tokens=64)
+    for seed in range(40):
+        simulation.submit(text(seed * distinct, 4000), 1, caller=0)
+    simulation.step()
+    others = [simulation.submit(text(seed, 10), 1, caller=1) for seed in (98, 99)]
+    for _ in range(6):
+        simulation.step()
+    assert all(simulation.answers[other].finish for other in others)
+
+
 def test_few_places_are_empty_at_a_thousand_tokens():
     simulation = Simulation.of(context=2048, step_tokens=8192)
     for seed in range(8):
