@@ -103,7 +103,6 @@ def load_fallback(
     model = TransformersModel(config, settings, progress)
     capacity = fit_caches(model, model_context, settings)
     processor = torch.cuda.get_device_name() if on_gpu else torch.backends.cpu.get_cpu_capability().lower()
-    rotary = getattr(config.get_text_config(), "rope_parameters", None)
     info = RunnerInfo(
         device=processor if on_gpu else f"cpu ({settings.threads} threads, {processor})",
         backend="transformers (the slow path)",
@@ -112,7 +111,7 @@ def load_fallback(
         model_context=model_context,
         kv_tokens=capacity.pages * PAGE_TOKENS,
         fingerprint=fingerprint(
-            config.model_type, settings.backend, rotary, model.dtype, processor, version("transformers")
+            config.to_json_string(), settings.backend, model.dtype, processor, version("transformers")
         ),
     )
     return FallbackRunner(SequenceSteps(model, settings.backend), capacity, info)

@@ -196,3 +196,11 @@ def test_unused_tensors_are_named(tmp_path):
 def test_flags_that_cannot_hold(hybrid, flags, message):
     with pytest.raises(StartupError, match=message):
         start(hybrid, **flags)
+
+
+def test_the_fingerprint_follows_the_shapes_and_not_the_folder(tmp_path):
+    def fingerprint(name, **sizes):
+        tiny.save(tmp_path / name, "gpt_neox", head_dim=None, **sizes)
+        return tiny.start(tmp_path / name, "cpu").info.fingerprint
+
+    assert fingerprint("one") == fingerprint("same") != fingerprint("wider", intermediate_size=200)
