@@ -17,12 +17,13 @@ test: .venv/installed-test .venv/installed-templates .venv/packers
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.serve --model $(MODEL) $(ARGS)
 
-# Installs nothing, so that it runs offline: it uses .venv if there is one, and otherwise $(PYTHON).
-gpu-check: CHECKED := $(or $(wildcard $(BIN)/python),$(PYTHON))
+# Installs nothing, so that it runs offline. The benchmark gets what the tests leave of 8 minutes.
+gpu-check: CHECKED := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/installed-test)),$(BIN)/python,$(PYTHON))
+gpu-check: STARTED := $(shell date +%s)
 gpu-check:
 	$(CHECKED) -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
 	$(CHECKED) -m pytest tests/gpu tests/model_runner tests/models/test_families.py -k 'triton or gpu' --ignore tests/gpu/test_compiling.py
-	$(CHECKED) -m benchmarks.gpu
+	$(CHECKED) -m benchmarks.gpu --seconds $$(($(STARTED) + 450 - $$(date +%s)))
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

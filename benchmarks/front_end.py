@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.servers import Server, launch
+from benchmarks.servers import Server, launch, tokenmill_command
 from benchmarks.tiny import TOKENIZER
 from server.cli import allow_many_connections
 
@@ -106,7 +106,7 @@ def rate(streams: int, step_seconds: float) -> bool:
 def share(model: str) -> bool:
     """The engine's scheduling cannot be told from its kernels, so it is timed over the fake runner at the same pace."""
     print(f"32 streams of {model}")
-    with launch(Server("tokenmill", command=(sys.executable, "-m", "server", "serve", model, "--port"))) as server:
+    with launch(Server("tokenmill", command=tokenmill_command(model))) as server:
         show("the model", real := measure(server, CHAT, 32, 15))
     with fake_server(32 / real.tokens) as server:
         show("a fake runner at its pace", fake := measure(server, CHAT, 32, 15))

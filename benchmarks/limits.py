@@ -35,24 +35,18 @@ class Machine:
     def step_seconds(self, model: Architecture, context: int) -> float:
         """For one stream, which reads the weights that it uses and its keys and values, all in 16 bits."""
         positions = sum(min(context, layer.window or context) for layer in model.layers)
-        return 2 * (weights_used(model) + 2 * positions * model.kv_heads * model.head_size) / self.bandwidth
+        return 2 * (model.active_parameters + 2 * positions * model.kv_heads * model.head_size) / self.bandwidth
 
     def rate_limit(self, model: Architecture, figures: Figures, concurrency: int) -> float:
         """The best rate for the work in `figures` with no drafts, if reading and multiplying overlapped perfectly."""
         written, head = figures["output tokens"], model.vocabulary * model.hidden
         per_position = 2 * len(model.layers) * model.head_size
-        products = figures["rows"] * (weights_used(model) - head) + written * head
+        products = figures["rows"] * (model.active_parameters - head) + written * head
         products += figures["positions attended"] * per_position * model.heads
-        read = written / concurrency * weights_used(model) + figures["positions read"] * per_position * model.kv_heads
+        read = (
+            written / concurrency * model.active_parameters + figures["positions read"] * per_position * model.kv_heads
+        )
         return figures["rate"] * figures["seconds"] / max(products / self.multiplies, 2 * read / self.bandwidth)
-
-
-def weights_used(model: Architecture) -> int:
-    """By one token: not the embeddings, unless they are also the head, nor the experts that it passes by."""
-    unused = 0 if model.tied_embeddings else model.vocabulary
-    if mixture := model.mixture:
-        unused += len(mixture.layers) * (mixture.experts - mixture.chosen) * 3 * mixture.intermediate
-    return model.parameters - unused * model.hidden
 
 
 def measure_machine() -> Machine:

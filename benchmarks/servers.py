@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
@@ -30,6 +31,10 @@ class Server:
     ready_path: str = "/ready"
     is_peer: bool = False
     only: tuple[str, ...] = ()  # the workloads that it is fit for, if not all
+
+
+def tokenmill_command(model: str, *flags: str) -> tuple[str, ...]:
+    return sys.executable, "-m", "server", "serve", model, *flags, "--port"
 
 
 def answers(url: str) -> bool:

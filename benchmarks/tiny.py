@@ -2,11 +2,11 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import aiohttp
 
+from benchmarks.servers import tokenmill_command
 from server.download import find_model
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,7 +32,7 @@ def serve_command(model: str | None, empty_folder: Path, *flags: str) -> tuple[s
     """Serves the model or, with none, the tiny one. It lacks only the port's number."""
     if model is None:
         model, flags = str(write_tiny(empty_folder)), (*flags, "--load-format=dummy")
-    return sys.executable, "-m", "server", "serve", model, *flags, "--port"
+    return tokenmill_command(model, *flags)
 
 
 async def read_metrics(session: aiohttp.ClientSession, url: str) -> dict[str, float]:

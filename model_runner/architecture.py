@@ -87,6 +87,14 @@ class Architecture:
         return self.hidden * rows
 
     @property
+    def active_parameters(self) -> int:
+        """Those that one token uses: not the embeddings, unless they are also the head, nor the experts passed by."""
+        unused = 0 if self.tied_embeddings else self.vocabulary
+        if mixture := self.mixture:
+            unused += len(mixture.layers) * (mixture.experts - mixture.chosen) * 3 * mixture.intermediate
+        return self.parameters - unused * self.hidden
+
+    @property
     def windows(self) -> tuple[int | None, ...]:
         """The window of each group of layers."""
         by_group = {layer.group: layer.window for layer in self.layers}

@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import signal
 import sys
 import tempfile
 import time
@@ -20,38 +21,44 @@ SECTIONS: dict[str, Callable[[str], None]] = {
     **{scheme: partial(engine.alone, scheme=scheme) for scheme in ("int8", "fp8", "int4")},
 }
 PEER_SECONDS = 110  # in case transformers stalls outside a load's own time limit
-# `make gpu-check` has 8 minutes, and its tests take about 3. A section that was not named must start by then.
-LAST_START_SECONDS = 240
+UNWINDING_SECONDS = 15  # for a section to stop its server
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; default: all")
-    named, started, failed = parser.parse_args().sections, time.monotonic(), False
-    if unknown := set(named) - set(SECTIONS):
+    parser.add_argument("--seconds", type=float, default=86400, help="stop after this long, and name what is left")
+    arguments, failed = parser.parse_args(), False
+    deadline = time.monotonic() + arguments.seconds
+    if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(unknown)}")
     with tempfile.TemporaryDirectory() as folder:
         shapes.write_model(Path(folder), shapes.LLAMA_8B)
-        for name in named or SECTIONS:
-            if not named and time.monotonic() - started > LAST_START_SECONDS:
-                print(f"{name}: no time left; run python -m benchmarks.gpu {name}", flush=True)
-            elif name == "transformers":
-                _succeeds(name, folder, PEER_SECONDS)  # its failure is shown, but is not ours
-            else:
-                failed |= not _succeeds(name, folder)
+        for name in arguments.sections or SECTIONS:
+            ours, left = name != "transformers", deadline - time.monotonic()
+            status = _exit_status(name, folder, left if ours else min(left, PEER_SECONDS)) if left > 0 else None
+            if status is None:
+                print(f"{name}: out of time; run python -m benchmarks.gpu {name}", flush=True)
+            failed |= ours and bool(status)
     return int(failed)
 
 
-def _succeeds(name: str, folder: str, seconds: float | None = None) -> bool:
+def _exit_status(name: str, folder: str, seconds: float) -> int | None:
     """A section has a process, and so the whole card, to itself. It is forked after the slow imports."""
-    process = multiprocessing.get_context("fork").Process(target=SECTIONS[name], args=(folder,))
+    process = multiprocessing.get_context("fork").Process(target=_run, args=(name, folder))
     process.start()
     process.join(seconds)
-    if process.exitcode is None:
-        print(f"{name}: stopped after {seconds} s", flush=True)
-        process.kill()
-        process.join()
-    return process.exitcode == 0
+    status = process.exitcode
+    process.terminate()
+    process.join(UNWINDING_SECONDS)
+    process.kill()
+    process.join()
+    return status
+
+
+def _run(name: str, folder: str) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    SECTIONS[name](folder)
 
 
 if __name__ == "__main__":

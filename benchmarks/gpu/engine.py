@@ -1,9 +1,9 @@
 """Tokenmill's own figures: the engine alone, and the server."""
 
 import asyncio
+import os
 import statistics
 import subprocess
-import sys
 import time
 from typing import Literal
 
@@ -26,15 +26,25 @@ SETTLING_SECONDS = 0.3  # the driver averages over a sixth of a second
 
 
 def alone(folder: str, scheme: Literal["int8", "int4", "fp8"] | None = None) -> None:
-    if scheme == "fp8" and not find_card(torch.device("cuda")).fp8:
+    if (scheme == "fp8" and not find_card(torch.device("cuda")).fp8) or _too_large(folder, scheme):
         return
     card, model = ceilings(), read_architecture(folder)
     print(f"{torch.cuda.get_device_name()}: {card['bandwidth'] / 1e12:.2f} TB/s, {card['peak'] / 1e12:.0f} TFLOP/s")
     torch.cuda.empty_cache()
     runner = load_runner(RunnerSettings(folder, load_format="dummy", quantization=scheme))
     for load in QUANTIZED_LOADS if scheme else LOADS:
+        if load.read + load.written > runner.info.context:
+            print(f"Skipped: the card has no room for a context of {load.read:,} tokens")
+            continue
         rate, limit = _output_rate(runner, load), load.limit(model, **card, weight_size=BYTES_PER_WEIGHT[scheme])
         load.show(scheme or "tokenmill", rate, f"{rate / limit:.0%} of the limit of {limit:,.0f}")
+
+
+def _too_large(folder: str, scheme: str | None) -> bool:
+    weights = read_architecture(folder).parameters * BYTES_PER_WEIGHT[scheme]
+    if large := weights > 0.75 * torch.cuda.get_device_properties(0).total_memory:
+        print(f"Skipped: the card has no room for {weights / 1e9:.0f} GB of weights and their KV cache")
+    return bool(large)
 
 
 def _output_rate(runner: ModelRunner, load: Load) -> float:
@@ -55,8 +65,10 @@ def _output_rate(runner: ModelRunner, load: Load) -> float:
 
 def over_http(folder: str) -> None:
     """The idle share is the driver's count of time with no kernel running, taken while every stream is decoding."""
+    if _too_large(folder, None):
+        return
     streams, tokens = HTTP_LOAD.streams, HTTP_LOAD.written
-    command = (sys.executable, "-m", "server", "serve", folder, "--load-format", "dummy", "--port")
+    command = servers.tokenmill_command(folder, "--load-format=dummy")
     chats = [Chat((f"{number:04} " * 25,), tokens) for number in range(streams)]
     started = time.perf_counter()
     with servers.launch(servers.Server("tokenmill", command=command)) as (url, _):
@@ -70,7 +82,8 @@ def over_http(folder: str) -> None:
 
 
 async def _watched(url: str, model: str, workload: Workload, busy: list[tuple[float, int]]) -> list[client.Reply]:
-    query = "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "--id=0", "--loop-ms=100"
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    query = "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", f"--id={card}", "--loop-ms=100"
     monitor = await asyncio.create_subprocess_exec("nvidia-smi", *query, stdout=subprocess.PIPE)
 
     async def watch() -> None:

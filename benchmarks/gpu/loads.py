@@ -28,7 +28,7 @@ class Load:
     def limit(self, model: Architecture, bandwidth: float, peak: float, weight_size: float) -> float:
         """Output tokens a second. Arithmetic may hide the reading of weights, but not that of keys and values."""
         layers, head = len(model.layers), model.vocabulary * model.hidden
-        body = model.parameters - head * (1 if model.tied_embeddings else 2)
+        body = model.active_parameters - head
         flops = 2 * self.written * (body + head)
         if not self.decoding_only:
             flops += 2 * self.read * (body + self.read * layers * model.heads * model.head_size)

@@ -20,8 +20,7 @@ class Card:
         return self.capability == 0
 
     @property
-    def hopper(self) -> bool:
-        """Whether it has the tensor copy engine."""
+    def copy_engine(self) -> bool:
         return self.capability >= 90
 
     @property

@@ -115,7 +115,7 @@ def _rounds(head: int) -> int:
 
 @triton.jit
 def _spread(heads: tensor, HEAD: constexpr) -> tensor:
-    """`quantize.hadamard`, as sums and differences of values that are 1, 2, 4 and so on apart."""
+    """`kv_rounding.hadamard`, as sums and differences of values that are 1, 2, 4 and so on apart."""
     first = (tl.arange(0, 2) == 0)[None, :, None]
     for level in tl.static_range(_rounds(HEAD)):
         pairs = heads.reshape(heads.numel >> (level + 1), 2, 1 << level)

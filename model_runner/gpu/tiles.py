@@ -77,10 +77,12 @@ def dense_tiles(card: Card, output_bytes: float) -> list[Tile]:
     # alike. Those of the data-centre Blackwell cards have not been compared.
     for tile in (tile for tile in TILES if tile.rows >= 64 or not 100 <= card.capability < 120):
         # A persistent program stores one tile from shared memory while it loads the next.
-        persistent = tile.persistent and card.hopper and output_bytes <= 2
+        persistent = tile.persistent and card.copy_engine and output_bytes <= 2
         room = card.shared_bytes - 1024 - persistent * int(tile.rows * tile.columns * output_bytes)
         stages = min(tile.stages, room // (2 * (tile.rows + tile.columns) * tile.depth))
-        fitted.append(replace(tile, stages=stages, copy_engine=tile.copy_engine and card.hopper, persistent=persistent))
+        fitted.append(
+            replace(tile, stages=stages, copy_engine=tile.copy_engine and card.copy_engine, persistent=persistent)
+        )
     return [tile for tile in fitted if tile.stages >= 3]
 
 

@@ -49,6 +49,7 @@ MIXTURE = replace(LLAMA, mixture=Mixture(16, 4, 768, True, (0,)))
 # With the rows of the largest step, and flags.
 MODELS = {
     "llama-8b": (LLAMA, 4096, {}),
+    "small heads": (architecture(960, 2560, 15, 5, 64), 16, {}),
     "wide heads": (WIDE_HEADS, 16, {}),
     "int8": (LLAMA, 4096, {"quantization": "int8", "kv_cache_dtype": "int8"}),
     "int4": (LLAMA, 16, {"quantization": "int4", "kv_cache_dtype": "int4"}),

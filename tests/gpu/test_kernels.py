@@ -1,7 +1,5 @@
 """What the shared back-end suite cannot reach through a tiny model."""
 
-from functools import partialmethod
-
 import numpy as np
 import pytest
 import torch
@@ -9,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from model_runner import decoder
+from model_runner.architecture import Layout
 from model_runner.batch import Batch
 from model_runner.draws import SlotSampling
 from model_runner.gpu.card import find_card
@@ -57,12 +55,10 @@ def test_pieces_give_each_row_its_pages_once_and_in_order(spans, window, shape):
         assert pages[row][0] <= oldest // PAGE_TOKENS <= position // PAGE_TOKENS <= pages[row][-1]
 
 
-def test_split_attention_head_norms_and_stale_memory(monkeypatch):
+def test_split_attention_head_norms_and_stale_memory():
     """Decoding at this length is split and merged. Whatever no plan has written is poisoned."""
-    model = harness.architecture(layers=[None, 270], heads=4, kv_heads=1, intermediate=64)
-    gains = {size: 1 + 0.3 * torch.randn(2, size, generator=torch.manual_seed(0)) for size in (24, 72)}
-    extras = {"head_gains": tuple(gains[24].to(DEVICE)), "output_gain": gains[72][0].to(DEVICE)}
-    monkeypatch.setattr(decoder.Layer, "__init__", partialmethod(decoder.Layer.__init__, **extras))
+    layout = Layout(head_norms=True, sandwich_norms=True)
+    model = harness.architecture(layers=[None, 270], heads=4, kv_heads=1, intermediate=64, layout=layout)
     answers = []
     for backend in ("triton", "torch"):
         runner = harness.random_runner(model, backend, device=DEVICE.type)

@@ -105,4 +105,4 @@ def test_the_largest_steps_fit_beside_a_full_size_pool():
     runner = harness.random_runner(MODEL, "triton", **FLAGS | {"kv_cache_tokens": None, "gpu_memory_utilization": 0.5})
     costly = Sampling(temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.2, logprobs=20)
     harness.generate(Engine(runner), *(Submit(i, [7] * 100, 3, costly, choice=i) for i in range(1024)))
-    assert 0.47 < (free - torch.cuda.mem_get_info()[0]) / total <= 0.5
+    assert min(0.47, 0.48 - backend.HEADROOM_BYTES / total) < (free - torch.cuda.mem_get_info()[0]) / total <= 0.5
