@@ -24,26 +24,28 @@ def load_decoders(
     progress: Callable[[str], None],
 ) -> list[Decoder[Any, Any]]:
     """A decoder for each scheme of quantisation, None leaving the weights as they are. All share the first's table."""
-    packers = [_Packer(ops, scheme, threads) for scheme in schemes]
+    copies = [_Copy(ops, scheme, threads) for scheme in schemes]
     table, head = reader.tables(model.vocabulary)
     probe = Probe(model, table, 1 if table.values.is_cuda else threads) if "int4" in schemes else None
-    embeddings = None if head is table else ops.pack(packers[0].rounded(table, None))
+    embeddings = None if head is table else ops.pack(copies[0].rounded(table, None))
     del table
-    stacks: list[list[Layer[Any]]] = [[] for _ in packers]
+    stacks: list[list[Layer[Any]]] = [[] for _ in copies]
     for index in range(len(model.layers)):
         if index % -(-len(model.layers) // 4) == 0:
             progress(f"Loading weights: layer {index + 1} of {len(model.layers)}")
         layer = reader.layer(index)
         importance = probe.through(layer) if probe else Importance()
-        for stack, packer in zip(stacks, packers, strict=True):
-            stack.append(packer.layer(layer, importance))
+        for stack, copy in zip(stacks, copies, strict=True):
+            stack.append(copy.layer(layer, importance))
     gain = reader.gain("model.norm")
-    heads = [ops.pack(packer.rounded(head, probe.at_head(gain) if probe else None)) for packer in packers]
+    heads = [ops.pack(copy.rounded(head, probe.at_head(gain) if probe else None)) for copy in copies]
     embeddings = heads[0] if embeddings is None else embeddings
     return [Decoder(ops, embeddings, stack, gain, packed) for stack, packed in zip(stacks, heads, strict=True)]
 
 
-class _Packer:
+class _Copy:
+    """Rounds and packs the weights in one scheme."""
+
     def __init__(self, ops: Backend[Any, Any], scheme: str | None, threads: int) -> None:
         self._ops, self._scheme, self._threads = ops, scheme, threads
 

@@ -23,7 +23,7 @@ WEIGHT_SUM_LIMIT = 2**31 // VALUE_LIMIT - SPLIT  # so that a weighted sum of val
 SHIFT, PEAK, SUM = -3, -2, -1
 
 
-class Scratch(NamedTuple):
+class AttentionScratch(NamedTuple):
     """[thread, query], for the split in hand."""
 
     scores: Array
@@ -42,7 +42,14 @@ class Split(NamedTuple):
 
 @native
 def attend(
-    task: int, thread: int, queries: Array, heads: Heads, step: Step, cache: Cache, scratch: Scratch, partials: Array
+    task: int,
+    thread: int,
+    queries: Array,
+    heads: Heads,
+    step: Step,
+    cache: Cache,
+    scratch: AttentionScratch,
+    partials: Array,
 ) -> None:
     first_row, last_row, _, last_split, part, first_kv, last_kv = step.tasks[task]
     first, count = first_row * heads.per_kv, (last_row - first_row) * heads.per_kv
@@ -182,7 +189,9 @@ def _fold(result: Array, part: Array) -> None:
 
 
 @native
-def finish(item: int, thread: int, partials: Array, heads: Heads, step: Step, scratch: Scratch, out: Array) -> None:
+def finish(
+    item: int, thread: int, partials: Array, heads: Heads, step: Step, scratch: AttentionScratch, out: Array
+) -> None:
     block, kv = divmod(item, heads.kv)
     first_row, last_row = step.blocks[block]
     count, parts = (last_row - first_row) * heads.per_kv, step.partials_per_row[0]

@@ -12,17 +12,18 @@ from torch.nn.functional import pad
 from model_runner import host
 from model_runner.architecture import Architecture, Attention
 from model_runner.batch import Batch
-from model_runner.cpu import attention, linear, store
+from model_runner.cpu import attention, linear, rowwise, store
 from model_runner.cpu import experts as mixing
+from model_runner.cpu.attention_work import AttentionWork
 from model_runner.cpu.division import item_columns, row_blocks
 from model_runner.cpu.experts import Experts, Routes
 from model_runner.cpu.instructions import host_instruction_sets
 from model_runner.cpu.jit import Array
 from model_runner.cpu.layout import PIECE, SPAN
-from model_runner.cpu.linear import PANEL, Cut, Matrix, Scratch
+from model_runner.cpu.linear import PANEL, Cut, Matrix, ProductScratch
 from model_runner.cpu.memory import padded, zeros
 from model_runner.cpu.packing import Packer
-from model_runner.cpu.pool import AttentionWork, Pool
+from model_runner.cpu.pool import Pool
 from model_runner.cpu.sampler import CpuSampler
 from model_runner.cpu.workers import Items, Program, shared_workers
 from model_runner.draws import Draws, Samples
@@ -96,7 +97,7 @@ class CpuBackend:
         self._rotations = {r: r.table(capacity.context).numpy() if r else zeros(0, 2, 0) for r in rotaries}
         self._row_count, self._output_count = np.zeros((2, 1), np.int64)
         self._output_rows = zeros(capacity.step_outputs, dtype=np.int64)
-        self._scratch = Scratch.allocate(threads)
+        self._scratch = ProductScratch.allocate(threads)
         self._normed = zeros(threads, padded(model.hidden, PANEL))
         self._logits = zeros(capacity.step_outputs, padded(model.vocabulary, PANEL))
         self._sampler = CpuSampler(self._logits, model.vocabulary, self._tokens, threads)
@@ -118,12 +119,12 @@ class CpuBackend:
     def embed(self, table: Matrix) -> Rows:
         model, step, out = self._model, self._work.step, self._buffer("residual", self._model.hidden)
         arguments = table, model.hidden, model.embedding_scale, self._tokens, step.slots, step.positions, out
-        self._program.add(linear.embed, Items(self._row_count), *arguments)
+        self._program.add(rowwise.embed, Items(self._row_count), *arguments)
         return Rows(out, self._row_count)
 
     def norm(self, residual: Rows, gain: Tensor) -> Rows:
         out = self._pieces(len(gain))
-        self._program.add(linear.norm, Items(residual.count), residual.values, *self._norming(gain), self._normed, out)
+        self._program.add(rowwise.norm, Items(residual.count), residual.values, *self._norming(gain), self._normed, out)
         return Rows(out, residual.count)
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows:
@@ -137,7 +138,7 @@ class CpuBackend:
         if gain is None:
             return self._multiply(x, matrix, linear.ADD, residual.values)
         product = self.linear(x, matrix).values
-        self._program.add(linear.add_norm, Items(x.count), product, *self._norming(gain), residual.values)
+        self._program.add(rowwise.add_norm, Items(x.count), product, *self._norming(gain), residual.values)
         return residual
 
     def add_experts(self, residual: Rows, x: Rows, experts: Experts) -> Rows:
@@ -181,7 +182,7 @@ class CpuBackend:
     def keep_outputs(self, residual: Rows, attended: Rows) -> tuple[Rows, Rows]:
         def keep(x: Rows, purpose: str) -> Rows:
             out = self._buffer(purpose, x.values.shape[1])
-            self._program.add(linear.gather, Items(self._output_count), x.values, self._output_rows, out)
+            self._program.add(rowwise.gather, Items(self._output_count), x.values, self._output_rows, out)
             return Rows(out, self._output_count)
 
         return keep(residual, "kept residual"), keep(attended, "kept attended")
@@ -209,7 +210,7 @@ class CpuBackend:
         if x.values.dtype == PIECE:
             return x.values
         out = self._pieces(x.values.shape[1], per_row)
-        self._program.add(linear.round_rows, Items(x.count), x.values, out)
+        self._program.add(rowwise.round_rows, Items(x.count), x.values, out)
         return out
 
     def _norming(self, gain: Tensor) -> tuple[Array, int, float]:

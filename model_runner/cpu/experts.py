@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
-from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Matrix, Scratch, multiply_block
+from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Matrix, ProductScratch, multiply_block
 from model_runner.cpu.memory import zeros
 from model_runner.cpu.simd import LANES, fma, load, store
 
@@ -85,7 +85,7 @@ def scatter(row: int, thread: int, x: Array, routes: Routes, out: Array) -> None
 
 @native
 def linear(
-    item: int, thread: int, x: Array, routes: Routes, matrix: Matrix, finish: int, scratch: Scratch, out: Array
+    item: int, thread: int, x: Array, routes: Routes, matrix: Matrix, finish: int, scratch: ProductScratch, out: Array
 ) -> None:
     columns = len(matrix.scales) // len(routes.next_place)
     block, panel = divmod(item, columns // PANEL)

@@ -73,7 +73,7 @@ def _refit(w: Array, shares: Array, top: int, scale: float, zero: float) -> tupl
 
 @native
 def _to_whole_steps(w: Array, top: int, scales: Array, zeros: Array) -> float:
-    """The unit is a power of two, so that 16-bit floats still hold the scales. They grow by about 1%."""
+    """A unit is a power of two, so that float16 still holds the scales. They grow by 1%, or more beside an outlier."""
     unit = math.ldexp(1.0, math.frexp(max(float(safe_unit(w)) * STEP_MARGIN, SMALLEST_HALF / 2))[1])
     for group in range(len(scales)):
         scale = np.ceil(scales[group] / unit) * unit

@@ -1,4 +1,4 @@
-"""Kernels for embedding, norms and linear layers."""
+"""The kernel for linear layers."""
 
 import math
 from typing import NamedTuple
@@ -7,15 +7,15 @@ import numpy as np
 
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.layout import COPY_STREAM_STRIDE, RESULT_WIDTH, STREAMS
-from model_runner.cpu.machine import from_half, prefetch_all
+from model_runner.cpu.machine import prefetch_all
 from model_runner.cpu.memory import zeros
-from model_runner.cpu.products import Strips, get_column, multiply, restore_and_multiply, shifted, to_pieces
-from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimum, splat, store, total
+from model_runner.cpu.products import Strips, multiply, restore_and_multiply, shifted
+from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimum, store
 
 PANEL = 64  # the most columns in one item of work; every width is padded with zeros to a multiple
 BLOCK_ROWS = 96  # the most rows in one item of work
 TURNS_AHEAD = 4  # how far fetching runs ahead of a single pass
-RESTORING_ROWS_A_BIT = 1.75  # with fewer rows, widening codes in every pass costs less than restoring them once
+RESTORING_ROWS_PER_BIT = 1.75  # with fewer rows, widening codes in every pass costs less than restoring them once
 WRITE, ADD, SILU, GELU_TANH = range(4)  # what is done with a product
 
 
@@ -26,78 +26,21 @@ class Matrix(NamedTuple):
     bias: Array
     inputs: int
     tiles: Array
-    restorer: int  # if its codes can be restored to int16
+    stepped: int  # Numba cannot keep a bool in a kernel's record
+    restorer: int
     restored_tiles: Array
 
 
-class Scratch(NamedTuple):
+class ProductScratch(NamedTuple):
     """By thread."""
 
     products: Array
     copies: Array
 
     @staticmethod
-    def allocate(threads: int) -> "Scratch":
+    def allocate(threads: int) -> "ProductScratch":
         copies = zeros(threads, STREAMS * COPY_STREAM_STRIDE, dtype=np.uint8)
-        return Scratch(zeros(threads, BLOCK_ROWS, RESULT_WIDTH), copies)
-
-
-@native
-def embed(
-    row: int,
-    thread: int,
-    table: Matrix,
-    size: int,
-    scale: float,
-    tokens: Array,
-    slots: Array,
-    positions: Array,
-    out: Array,
-) -> None:
-    token, values = tokens[slots[row], positions[row]], out[row]
-    get_column(table.strips, token, values)
-    strip, lane = divmod(token, table.strips.width)
-    count = table.groups.shape[1]
-    for group in range(count):
-        step, offset = table.groups[strip, group, 0, lane], table.groups[strip, group, 1, lane]
-        for i in range(group * len(values) // count, (group + 1) * len(values) // count):
-            values[i] = values[i] * step - offset if table.restorer else (values[i] - offset) * from_half(step)
-    for i in range(len(values)):
-        values[i] *= np.float32(table.scales[token] * scale) if i < size else 0
-
-
-@native
-def normalize(x: Array, gain: Array, size: int, epsilon: float, out: Array) -> None:
-    squares = splat(0)
-    for i in range(0, len(gain), LANES):
-        squares = fma(load(x, i), load(x, i), squares)
-    factor = splat(1 / math.sqrt(total(squares) / size + epsilon))
-    for i in range(0, len(gain), LANES):
-        store(out, i, load(x, i) * factor * load(gain, i))
-
-
-@native
-def norm(row: int, thread: int, x: Array, gain: Array, size: int, epsilon: float, scratch: Array, out: Array) -> None:
-    normalize(x[row], gain, size, epsilon, scratch[thread])
-    to_pieces(out, row, scratch[thread])
-
-
-@native
-def add_norm(row: int, thread: int, x: Array, gain: Array, size: int, epsilon: float, residual: Array) -> None:
-    normalize(x[row], gain, size, epsilon, x[row])
-    for i in range(0, len(gain), LANES):
-        store(residual[row], i, load(residual[row], i) + load(x[row], i))
-
-
-@native
-def round_rows(row: int, thread: int, x: Array, out: Array) -> None:
-    to_pieces(out, row, x[row])
-
-
-@native
-def gather(row: int, thread: int, x: Array, sources: Array, out: Array) -> None:
-    for i in range(0, x.shape[1], LANES):
-        store(out[row], i, load(x[sources[row]], i))
+        return ProductScratch(zeros(threads, BLOCK_ROWS, RESULT_WIDTH), copies)
 
 
 class Cut(NamedTuple):
@@ -110,7 +53,7 @@ class Cut(NamedTuple):
 
 @native
 def linear(
-    item: int, thread: int, x: Array, cut: Cut, matrix: Matrix, finish: int, scratch: Scratch, out: Array
+    item: int, thread: int, x: Array, cut: Cut, matrix: Matrix, finish: int, scratch: ProductScratch, out: Array
 ) -> None:
     block, part = divmod(item, len(matrix.scales) // cut.columns)
     rows = cut.rows[0] * block // cut.blocks[0], cut.rows[0] * (block + 1) // cut.blocks[0]
@@ -126,7 +69,7 @@ def multiply_block(
     column: int,
     columns: int,
     finish: int,
-    scratch: Scratch,
+    scratch: ProductScratch,
     thread: int,
     out: Array,
     to: int,
@@ -138,7 +81,7 @@ def multiply_block(
     products = scratch.products[thread]
     prefetch_all(matrix.scales[column : column + columns])
     prefetch_all(matrix.bias[column : column + columns])
-    if matrix.restorer and last - first >= RESTORING_ROWS_A_BIT * strips.bits:
+    if matrix.stepped and last - first >= RESTORING_ROWS_PER_BIT * strips.bits:
         tiles, copy = matrix.restored_tiles, scratch.copies[thread]
         restore_and_multiply(matrix.restorer, tiles, x[first:last], strips, matrix.inputs, columns, copy, products)
     else:

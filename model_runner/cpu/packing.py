@@ -1,7 +1,6 @@
 """Lays weights out as strips, once, in the order that the tile reads them."""
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -11,8 +10,26 @@ from model_runner.cpu.jit import Array, standalone
 from model_runner.cpu.layout import STREAMS, Format
 from model_runner.cpu.linear import PANEL, Matrix
 from model_runner.cpu.memory import Arena, padded
-from model_runner.cpu.products import INT16_LIMIT, STEP_MARGIN, put_column, round_to, safe_unit, strips_of
-from model_runner.cpu.simd import LANES, load, store
+from model_runner.cpu.products import (
+    INT16_LIMIT,
+    SMALLEST_SCALE,
+    STEP_MARGIN,
+    put_column,
+    round_to,
+    safe_unit,
+    strips_of,
+)
+from model_runner.cpu.simd import (
+    LANES,
+    absolute,
+    any_at_least,
+    lane_numbers,
+    load,
+    maximum,
+    splat,
+    store,
+    where_at_least,
+)
 from model_runner.parallel import in_parallel
 from model_runner.rounding import GROUPS
 from model_runner.weights import Weights, row_parts
@@ -41,7 +58,7 @@ class Packer:
         scales, bias = self._arena.zeros(2, columns, dtype=np.float32)
         tiles, restored_tiles = (tile_addresses(self._instructions, each) for each in (form, Format(16)))
         strips, restorer = strips_of(words, form.bits, groups), restorer_address(self._instructions, form)
-        return Matrix(strips, groups, scales, bias, inputs, tiles, restorer, restored_tiles)
+        return Matrix(strips, groups, scales, bias, inputs, tiles, int(form.stepped), restorer, restored_tiles)
 
     def fill(self, matrix: Matrix, copy: int, *sides: Weights) -> None:
         outputs, share = np.arange(len(sides[0].values)), PANEL // len(sides)
@@ -58,10 +75,9 @@ def _columns(sides: tuple[Weights, ...]) -> int:
 
 
 def _format_for(weights: Weights) -> Format:
-    """Quantised weights that no narrow format can hold are widened."""
-    if weights.zeros is None or (weights.group < weights.values.shape[1] and weights.group % GROUPS[weights.bits]):
+    if weights.zeros is None:
         return Format(16)
-    # A 4-bit step is some hundreds of units, and loses nothing by being rounded. An 8-bit one has to be made whole.
+    # A 4-bit step is some hundreds of units, and loses little by being rounded. An 8-bit one has to be made whole.
     return Format(weights.bits, GROUPS[weights.bits], stepped=weights.bits == 4 or weights.units is not None)
 
 
@@ -75,35 +91,42 @@ def _fill_part(matrix: Matrix, columns: Array, part: Weights) -> None:
         return
     assert part.scales is not None and part.zeros is not None
     # One of their groups may span several of ours.
-    theirs = (torch.arange(0, matrix.inputs, GROUPS[part.bits]) // part.group).clamp(max=part.scales.shape[1] - 1)
-    scales, zeros = (np.take(numbers.numpy(), theirs.numpy(), axis=1) for numbers in (part.scales, part.zeros))
+    theirs = np.minimum(np.arange(0, matrix.inputs, GROUPS[part.bits]) // part.group, part.scales.shape[1] - 1)
+    scales, zeros = (np.take(numbers.numpy(), theirs, axis=1) for numbers in (part.scales, part.zeros))
     codes = padded_array(part.values)
-    if not matrix.restorer:
-        units = np.full(len(codes), 1 / SCALE_BOOST, np.float32)
-        steps, offsets = (scales * SCALE_BOOST).astype(np.float16).view(np.int16), zeros
+    if _format_for(part).stepped:
+        matrix.scales[columns], steps, offsets = _whole_steps(part, codes, scales, zeros)
+        _pack_codes(matrix, columns, codes, steps.astype(np.int16), offsets.astype(np.int16))
     else:
-        units = _units(codes, scales, zeros) if part.units is None else part.units.numpy()
-        exact, middle = scales / units[:, None], (2**part.bits - 1) / 2
-        steps = np.rint(exact)
-        offsets = np.rint(zeros * exact + middle * (steps - exact))  # a step's error then counts from the middle code
-    matrix.scales[columns] = units
-    _pack_codes(matrix, columns, codes, steps.astype(np.int16), offsets.astype(np.int16))
+        matrix.scales[columns], halves = 1 / SCALE_BOOST, (scales * SCALE_BOOST).astype(np.float16)
+        _pack_codes(matrix, columns, codes, halves.view(np.int16), zeros.astype(np.int16))
 
 
-def _units(codes: Array, scales: Array, zeros: Array) -> Array:
-    units: Array = np.maximum(np.abs(scales), np.abs(scales * zeros)).max(1) / INT16_LIMIT
-    _fit_units(codes, scales, zeros, np.empty(codes.shape[1], np.float32), units)
-    return units
+def _whole_steps(part: Weights, codes: Array, scales: Array, zeros: Array) -> tuple[Array, Array, Array]:
+    """Each row's unit, and each group's step and offset."""
+    units = np.empty(len(codes), np.float32) if part.units is None else part.units.numpy()
+    if part.units is None:
+        _choose_units(codes, part.values.shape[1], scales, zeros, np.empty(codes.shape[1], np.float32), units)
+    exact, middle = scales / units[:, None], (2**part.bits - 1) / 2
+    steps = np.rint(exact)
+    return units, steps, np.rint(zeros * exact + middle * (steps - exact))  # a step's error counts from the middle code
 
 
 @standalone
-def _fit_units(codes: Array, scales: Array, zeros: Array, widened: Array, units: Array) -> None:
+def _choose_units(codes: Array, inputs: int, scales: Array, zeros: Array, widened: Array, units: Array) -> None:
+    """Also clears the scale of a group of zeros: a checkpoint may give it a large one, which would coarsen its row."""
     size = codes.shape[1] // scales.shape[1]
     for row in range(len(codes)):
+        longest = 0.0
         for group in range(scales.shape[1]):
+            scale, zero, peak = scales[row, group], zeros[row, group], splat(0)
             for i in range(group * size, (group + 1) * size, LANES):
-                store(widened, i, (load(codes[row], i) - zeros[row, group]) * scales[row, group])
-        units[row] = max(units[row], safe_unit(widened)) * STEP_MARGIN
+                value = where_at_least(inputs - 1, lane_numbers(i), (load(codes[row], i) - zero) * scale)
+                store(widened, i, value)
+                peak = maximum(peak, absolute(value))
+            scales[row, group] = scale = scale if any_at_least(peak, SMALLEST_SCALE) else 0
+            longest = max(longest, abs(scale), abs(scale * zero))
+        units[row] = max(longest / INT16_LIMIT, safe_unit(widened)) * STEP_MARGIN
 
 
 @standalone

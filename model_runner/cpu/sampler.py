@@ -29,7 +29,7 @@ class Outputs(NamedTuple):
     top_logprobs: Array
 
 
-class Scratch(NamedTuple):
+class SamplerScratch(NamedTuple):
     """Each is [thread, padded vocabulary]."""
 
     scores: Array
@@ -47,7 +47,7 @@ class CpuSampler:
             zeros(rows, dtype=DRAW), tokens, values, zeros(rows, -(-vocabulary // 32), dtype=np.int32)
         )
         self._outputs = Outputs(**vars(Samples.empty(rows)))
-        scratch = Scratch(*(zeros(threads, width, dtype=dtype) for dtype in (np.float32, np.int32) * 2))
+        scratch = SamplerScratch(*(zeros(threads, width, dtype=dtype) for dtype in (np.float32, np.int32) * 2))
         self._program.add(
             _sample, Items(self._count), logits, vocabulary, self._inputs, slot_tokens, scratch, self._outputs
         )
@@ -65,7 +65,14 @@ class CpuSampler:
 
 @native
 def _sample(
-    row: int, thread: int, logits: Array, vocabulary: int, inputs: Inputs, tokens: Array, scratch: Scratch, out: Outputs
+    row: int,
+    thread: int,
+    logits: Array,
+    vocabulary: int,
+    inputs: Inputs,
+    tokens: Array,
+    scratch: SamplerScratch,
+    out: Outputs,
 ) -> None:
     draw, raw, scores = inputs.draws[row], logits[row], scratch.scores[thread]
     history = tokens[draw.slot]

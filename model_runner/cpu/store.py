@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
-from model_runner.cpu.linear import normalize
 from model_runner.cpu.products import SMALLEST_SCALE, Strips, put_column, put_input, round_to, safe_scale, shifted
+from model_runner.cpu.rowwise import normalize
 from model_runner.cpu.simd import LANES, LOG2_E, absolute, largest, load, maximum, splat
 from scheduler.plan import PAGE_TOKENS
 

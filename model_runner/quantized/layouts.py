@@ -39,7 +39,8 @@ class LayerLayout(ABC):
         scales, zeros = (
             None if grid is None else grid.float().repeat_interleave(self._height, 0)[: self.outputs] for grid in grids
         )
-        weights = Weights(values, None, scales, zeros, self.bits, self.group)
+        units = None if scales is None or self._groups > 1 else scales[:, 0].where(scales[:, 0] != 0, 1)
+        weights = Weights(values, None, scales, zeros, self.bits, self.group, units)
         if not self.act_order:
             return weights
         order = self._group_of_each_input()

@@ -1,12 +1,11 @@
 """Products of quantised weights on the cpu back end, with values that a random model would not have."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import pad
 
-from model_runner.cpu import linear
+from model_runner.cpu import linear, rowwise
 from model_runner.cpu.instructions import host_instruction_sets
 from model_runner.cpu.layout import PIECE, SPAN
 from model_runner.cpu.memory import padded, zeros
@@ -31,25 +30,39 @@ def awkward_rows(seed):
     return rows * torch.logspace(-4, -1, 40)[torch.randperm(40, generator=generator), None]
 
 
+def from_a_checkpoint(values, bits, group):
+    """Whole zeros, scales of both signs, and GPTQ's large scale for a group of zeros."""
+    groups, top = pad(values, (0, -INPUTS % group)).view(len(values), -1, group), 2**bits - 1
+    groups = groups * torch.tensor([1, -1]).repeat(20)[:, None, None]
+    low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
+    dead = low == high
+    scales = ((high - low) / top).masked_fill(dead, 2 / top).half().float().clamp(min=2**-24)
+    zeros = (-low / scales).round().clamp(0, top).masked_fill(dead, 2 ** (bits - 1))
+    codes = (groups / scales[..., None] + zeros[..., None]).round().clamp(0, top).flatten(1)[:, :INPUTS].byte()
+    scales = scales * torch.tensor([1, -1]).repeat(20)[:, None]
+    return Weights(codes, None, scales, zeros, bits, group, scales[:, 0] if group == INPUTS else None)
+
+
 def multiply(matrix, x, blocks):
     floats, out = zeros(len(x), matrix.inputs), zeros(len(x), len(matrix.scales))
     floats[:, :INPUTS] = x
     pieces, program = zeros(len(x), padded(INPUTS, SPAN) // SPAN, dtype=PIECE), Program()
     cut = linear.Cut(np.array([len(x)]), np.array([blocks]), linear.PANEL)
-    program.add(linear.round_rows, Items(cut.rows), floats, pieces)
-    program.add(linear.linear, Items(cut.blocks), pieces, cut, matrix, linear.WRITE, linear.Scratch.allocate(1), out)
+    program.add(rowwise.round_rows, Items(cut.rows), floats, pieces)
+    program.add(
+        linear.linear, Items(cut.blocks), pieces, cut, matrix, linear.WRITE, linear.ProductScratch.allocate(1), out
+    )
     shared_workers(1).run(program)
     return out[:, :40]
 
 
 @pytest.mark.parametrize("instructions", [*host_instruction_sets(), WIDE], ids=lambda i: i.name)
-@pytest.mark.parametrize("scheme", ["int8", "int4", "a checkpoint's int8"])
+@pytest.mark.parametrize("scheme", [(bits, group) for bits in (8, 4) for group in (None, 128, INPUTS)], ids=str)
 @pytest.mark.parametrize("seed", range(2))
 def test_any_number_of_rows_gives_the_same_right_product(instructions, scheme, seed):
     x = awkward_rows(seed)  # the weights too: each row then meets itself, in the largest sum that its length allows
-    weights = quantize(Weights(x), scheme[-4:], None, 1)
-    if scheme == "a checkpoint's int8":
-        weights = replace(weights, units=None)
+    bits, group = scheme
+    weights = from_a_checkpoint(x, bits, group) if group else quantize(Weights(x), f"int{bits}", None, 1)
     packer = Packer(instructions, 1)
     matrix = packer.pack(weights)
     together, *others = (multiply(matrix, x, blocks) for blocks in (1, 3, 4, 7, 14, 40))
@@ -57,7 +70,7 @@ def test_any_number_of_rows_gives_the_same_right_product(instructions, scheme, s
     exact = x.double() @ weights.widened().double().T
     lengths = x.norm(dim=1)[:, None] * weights.widened().norm(dim=1)
     # Of 2,780 units in a row of equal values, an input can be off by a half, and a 4-bit weight by 4.25.
-    error = (0.5 + 4.25 * (scheme == "int4")) / 2780
+    error = (0.5 + 4.25 * (bits == 4)) / 2780
     assert ((torch.tensor(together) - exact).abs() <= error * lengths).all()
 
 
