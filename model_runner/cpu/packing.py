@@ -126,7 +126,7 @@ def _choose_units(codes: Array, inputs: int, scales: Array, zeros: Array, widene
                 peak = maximum(peak, absolute(value))
             scales[row, group] = scale = scale if any_at_least(peak, SMALLEST_SCALE) else 0
             longest = max(longest, abs(scale), abs(scale * zero))
-        units[row] = max(longest / INT16_LIMIT, safe_unit(widened)) * STEP_MARGIN
+        units[row] = max(longest / INT16_LIMIT, float(safe_unit(widened))) * STEP_MARGIN
 
 
 @standalone
