@@ -185,9 +185,11 @@ class Engine:
         request, tokens, constraint = sequence.request, sequence.tokens, sequence.constraint
         drafts, masks = step.drafts.get(sequence, []), step.masks.get(sequence, [])
         is_first = len(tokens) == len(request.prompt)
+        scores = []
         if sequence.scoring:
             count = min(len(rows), len(request.prompt) - 1 - len(sequence.scores))
-            sequence.scores += [result.logprobs[row] for row in rows[:count]]
+            scores = [result.logprobs[row] for row in rows[:count]]
+            sequence.scores += scores
             rows = rows[count:]
 
         # Each row after the first was computed from a draft, so it counts only while the drafts have been right.
@@ -214,9 +216,7 @@ class Engine:
             finish = "length"
         if finish:
             self._planner.remove(sequence)
-        elif not new:
+        elif not new and not scores:
             return None
         logprobs = None if request.sampling.logprobs is None else [result.logprobs[row] for row in rows[: len(new)]]
-        return Output(
-            sequence.id, new, finish, logprobs, sequence.scores if request.score_prompt and is_first else None
-        )
+        return Output(sequence.id, new, finish, logprobs, scores if request.score_prompt and is_first else None)

@@ -44,7 +44,7 @@ class Abort(Struct, frozen=True, tag=True):
     id: int
 
 
-class Logprob(Struct, frozen=True, array_like=True):
+class Logprob(Struct, frozen=True, array_like=True, gc=False):
     """A token's log probability under the model itself, before penalties, temperature and filters."""
 
     value: float
@@ -59,7 +59,8 @@ class Output(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     # After "stop", the last token is the stop token. "complete" has none: the grammar allows nothing more.
     finish: Literal["stop", "length", "complete"] | None = None
     logprobs: list[Logprob] | None = None  # one for each of `tokens`
-    prompt_logprobs: list[Logprob] | None = None  # in the first output only: one for each prompt token but the first
+    # Of the prompt's next tokens, from its second on. They come as they are computed, and end by the first new token.
+    prompt_logprobs: list[Logprob] | None = None
 
 
 class Started(Struct, frozen=True, array_like=True):

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 
 from server import page
 from server.access import Access, Guard
-from server.dialects import chat, completions, messages, openai, responses, tokens
+from server.dialects import chat, completions, messages, messages_writer, openai, responses, tokens
 from server.errors import ApiError, hung_up
 from server.openapi import describe
 from server.reply import json_response
@@ -113,8 +113,8 @@ async def error_response(request: Request, error: Exception) -> Response:
         error = hung_up()
     elif not isinstance(error, ApiError):
         error = ApiError("The server failed on this request.", status=500)
-    error_body = messages.error_body if request.scope["path"].startswith("/v1/messages") else openai.error_body
-    response = json_response(error_body(error), error.status)
+    dialect = messages_writer if request.scope["path"].startswith("/v1/messages") else openai
+    response = json_response(dialect.error_body(error), error.status)
     response.headers.update(headers or ERROR_HEADERS.get(error.status, {}))
     # A traceback holds the request's body, in a cycle that only a full collection would free.
     error.__traceback__ = error.__cause__ = error.__context__ = None

@@ -2,6 +2,7 @@
 
 import re
 from codecs import BOM_UTF8
+from functools import cache
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -33,6 +34,11 @@ class RequestFields(Fields):
     """A whole body."""
 
     model: str | None = None
+
+    @classmethod
+    @cache
+    def names(cls) -> frozenset[str]:
+        return frozenset(field.alias or name for name, field in cls.model_fields.items())
 
     @classmethod
     def parse(cls, body: bytes, model: ServedModel) -> Self:

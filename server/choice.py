@@ -2,7 +2,6 @@
 
 from codecs import getincrementaldecoder
 from collections import deque
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from scheduler.messages import Logprob, Output
@@ -20,11 +19,11 @@ ECHO_TOKENS = 128  # in one event, so that a long prompt's logprobs can be writt
 class LogprobQueue:
     """Holds each token's logprob until its bytes are shown, so that logprobs never run ahead of the text."""
 
-    def __init__(self) -> None:
+    def __init__(self, offset: int) -> None:
         self._waiting: deque[tuple[int, bytes, Logprob | None]] = deque()
         self._shown = b""  # released, but not yet given to a token
         self._decoder = Utf8Decoder("replace")
-        self.offset = 0
+        self.offset = offset
 
     def add(self, token: int, piece: bytes, logprob: Logprob | None) -> None:
         self._waiting.append((token, piece, logprob))
@@ -49,6 +48,7 @@ class Choice:
         self.index = index
         self.prompt = request.prompts[index // request.choices]
         self.token_count = 0
+        self.echoed = 0  # of the prompt's tokens
         self._vocabulary = vocabulary
         self.parser = ReplyParser(index, request.markup) if request.markup else None
         tags = request.markup.tags if request.markup else ()
@@ -58,7 +58,7 @@ class Choice:
         self._echo_due = request.echo
         self._stops = stops if request.stop_strings else None
         self._held = b""  # may be the start of a stop string
-        self._logprobs = None if self.prompt.sampling.logprobs is None else LogprobQueue()
+        self._logprobs = None if self.prompt.sampling.logprobs is None else LogprobQueue(-self.prompt.text_start)
         self._decode = Utf8Decoder("replace").decode
 
     @property
@@ -68,8 +68,8 @@ class Choice:
     def advance(self, output: Output, events: list[Event]) -> bool:
         """Appends the output's events, and says whether the choice has ended."""
         if self._echo_due:
-            self._echo_due = False
             events += self._echo(output.prompt_logprobs or [])
+            self._echo_due = self.echoed < len(self.prompt.tokens)
         finish, stops, logprobs, parser = output.finish, self._stops, self._logprobs, self.parser
         hidden = len(output.tokens) - 1 if finish == "stop" and not self._show_stop_token else -1
         shown, stop_string, earlier_events = b"", None, len(events)
@@ -122,20 +122,24 @@ class Choice:
         return name if name in self._stop_strings else None
 
     def _echo(self, prompt_logprobs: list[Logprob]) -> list[Text]:
-        pieces = [self._vocabulary.bytes_of(token) for token in self.prompt.tokens]
-        data = b"".join(pieces)
-        spelled = data.decode(errors="replace")
-        text = spelled if self.prompt.text is None else self.prompt.text
-        if not self._logprobs:
+        """As much more of the prompt as these logprobs cover."""
+        tokens, text, queue = self.prompt.tokens, self.prompt.text, self._logprobs
+        if not queue:
+            self.echoed = len(tokens)
             return [Text(self.index, text)]
-        queue = LogprobQueue()
-        for token, piece, logprob in zip(self.prompt.tokens, pieces, [None, *prompt_logprobs], strict=True):
-            queue.add(token, piece, logprob)
-        entries = queue.release(data, final=True)
-        added = max(0, spelled.find(text))  # a start token or a space that the tokenizer put before the text
-        for entry in entries:
-            entry.offset = min(max(0, entry.offset - added), len(text))
-        self._logprobs.offset = len(text)
-        parts = [entries[start : start + ECHO_TOKENS] for start in range(0, len(entries), ECHO_TOKENS)]
-        cuts = pairwise([0, *(part[0].offset for part in parts[1:]), len(text)])
-        return [Text(self.index, text[start:end], part) for part, (start, end) in zip(parts, cuts, strict=True)]
+        scores = prompt_logprobs if self.echoed else [None, *prompt_logprobs]
+        parts = []
+        for first in range(0, len(scores), ECHO_TOKENS):
+            pieces = []
+            for score in scores[first : first + ECHO_TOKENS]:
+                pieces.append(self._vocabulary.bytes_of(tokens[self.echoed]))
+                queue.add(tokens[self.echoed], pieces[-1], score)
+                self.echoed += 1
+            entries = queue.release(b"".join(pieces), final=True)
+            for entry in entries:
+                entry.offset = min(max(0, entry.offset), len(text))
+            end = max(0, queue.offset)
+            if self.echoed == len(tokens):
+                end, self._logprobs = len(text), LogprobQueue(len(text))
+            parts.append(Text(self.index, text[entries[0].offset : end], entries))
+        return parts

@@ -86,6 +86,9 @@ class Connection(HttpToolsProtocol):
         if self._read_check:
             self._read_check.cancel()
 
+    def is_gone(self) -> bool:
+        return self.transport.is_closing()
+
     def keeps_up(self) -> bool:
         return not self.flow.write_paused and not self.transport.is_closing()
 

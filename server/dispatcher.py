@@ -111,11 +111,12 @@ class Dispatcher:
 
     def _advance(self, sequence: Sequence, output: Output, now: float) -> None:
         generation, choice, metrics = sequence.generation, sequence.choice, self._metrics
-        before = choice.token_count
+        before, echoed = choice.token_count, choice.echoed
         ended = choice.advance(output, generation.events)
         self._with_events[generation] = None
-        if output.prompt_logprobs:
-            generation.unsent += len(output.prompt_logprobs) * sequence.values_per_token
+        if values := (choice.echoed - echoed) * sequence.values_per_token:
+            generation.unsent += values
+            generation.unsent_echo += values
         if count := choice.token_count - before:
             metrics.generated_tokens += count
             if before:
@@ -134,7 +135,7 @@ class Dispatcher:
             if not generation.unfinished:
                 generation.on_events = None
                 generation.ended.set()
-        if generation.unsent > limits.UNSENT_VALUES * (1 + generation.request.echo):  # an echo was admitted on its own
+        if generation.unsent - generation.unsent_echo > limits.UNSENT_VALUES:
             message = f"Over {limits.UNSENT_VALUES} tokens and logprobs are unsent. Stream them, and keep reading."
             self.stop(generation, ApiError(message, code="reply_too_large"))
 

@@ -17,7 +17,7 @@ from scheduler.engine import Engine
 from scheduler.messages import Abort, Report
 from server.collector import calm_collector, defer_collector
 from server.grammar.matcher import Matchers
-from server.wire import FrameReader, Loaded, LoadFailed, ToEngine, frame
+from server.wire import FrameReader, Loaded, LoadFailed, ToEngine, frame, in_full
 
 READ_BYTES = 1 << 16
 PR_SET_PDEATHSIG = 1
@@ -67,7 +67,7 @@ def run(channel: Channel, load: Callable[[RunnerSettings, Callable[[str], None]]
         channel.send(Loaded(runner.info))
         while True:
             for commands in channel.receive(wait=not engine.busy):
-                for command in commands:
+                for command in in_full(commands):
                     if isinstance(command, Abort):
                         engine.abort(command.id)
                     else:

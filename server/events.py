@@ -13,7 +13,8 @@ class Prompt(Struct, frozen=True):
     tokens: list[int]
     max_tokens: int
     sampling: Sampling
-    text: str | None = None  # as the caller wrote it, if it came as text
+    text: str = ""  # to echo: as the caller wrote it, if it came as text
+    text_start: int = 0  # characters that the tokens spell before it: a start token, or a space
 
 
 class ThinkingBudget(Struct, frozen=True):
@@ -38,6 +39,10 @@ class GenerationRequest(Struct, frozen=True):
     markup: Markup | None = None  # with none, the reply is all text
     budget: ThinkingBudget | None = None
     caller: int = 0  # which API key sent it
+
+    @property
+    def sequences(self) -> int:
+        return len(self.prompts) * self.choices
 
 
 class TokenLogprob(Struct, gc=False):

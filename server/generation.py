@@ -21,7 +21,7 @@ class Generation:
     def __init__(self, request: GenerationRequest, vocabulary: "Vocabulary") -> None:
         self.request = request
         stops = StopStrings(request.stop_strings, request.include_stop)
-        self.unfinished = len(request.prompts) * request.choices
+        self.unfinished = request.sequences
         self.choices = [Choice(index, request, stops, vocabulary) for index in range(self.unfinished)]
         self.sequence_ids: list[int] = []
         self.cached_tokens = [0] * len(request.prompts)
@@ -29,6 +29,7 @@ class Generation:
         self.first_token_at: float | None = None
         self.events: list[Event] = []
         self.unsent = 0  # tokens, and their alternatives, in those events
+        self.unsent_echo = 0  # the most of them that can be an echo's, which has its own limits
         self.on_events: Callable[[], bool] | None = (
             None  # told of more until the end, and says if it wants another turn
         )
@@ -39,10 +40,11 @@ class Generation:
         """All of them, or the first few of very many. A share of those, so that writing keeps up with any engine."""
         events = self.events
         if self.unsent <= VALUES_A_TURN or not events:
-            self.events, self.unsent = [], 0
+            self.events, self.unsent, self.unsent_echo = [], 0, 0
             return events
         taken = events[: len(events) * max(VALUES_A_TURN, self.unsent // 16) // self.unsent + 1]
         self.unsent -= self.unsent * len(taken) // len(events)
+        self.unsent_echo = min(self.unsent_echo, self.unsent)
         del events[: len(taken)]
         return taken
 

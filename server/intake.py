@@ -11,10 +11,10 @@ from server.errors import ApiError
 
 
 class Intake:
-    """One key's bodies on their way to the engine. Each key has its own, so that it can only hold up itself."""
+    """One key's bodies on their way to the engine. Each key has its own, so that none can take all the room."""
 
     def __init__(self) -> None:
-        self.threads = asyncio.Semaphore(2)
+        self.threads = asyncio.Semaphore(2)  # its share of asyncio's pool, for large bodies and large replies
         self._bytes = 0
 
     @asynccontextmanager

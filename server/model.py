@@ -26,7 +26,7 @@ class ServedModel:
         self.info = info
         self.grammars = GrammarChecker(folder)
         self.created = int(time.time())
-        identity = "\0".join([version("tokenmill"), info.fingerprint, prompter.template])
+        identity = "\0".join([version("tokenmill"), info.fingerprint, prompter.template_source])
         self.fingerprint = "fp_" + hashlib.sha256(identity.encode()).hexdigest()[:12]
 
         config = _read_json(folder / "config.json")

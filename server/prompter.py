@@ -1,5 +1,7 @@
 """Turns text and conversations into tokens."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +19,32 @@ from server.vocabulary import Vocabulary
 SLICE_CHARACTERS = 50_000
 
 
+@contextmanager
+def _loading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the tokenizers library raises the base class
+        raise StartupError(f"cannot load the tokenizer or chat template of {folder}: {error}") from error
+
+
 class Prompter:
     def __init__(self, folder: Path, chat_template: Path | None = None) -> None:
-        try:
+        with _loading(folder):
             self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self.vocabulary = Vocabulary(self._tokenizer.backend_tokenizer)
             if chat_template:
                 self._tokenizer.chat_template = chat_template.read_text(encoding="utf-8")
-            self.template: str = self._tokenizer.get_chat_template() if self._tokenizer.chat_template else ""
-        except Exception as error:  # the tokenizers library raises the base class
-            raise StartupError(f"cannot load the tokenizer or chat template of {folder}: {error}") from error
+            source: str = self._tokenizer.get_chat_template() if self._tokenizer.chat_template else ""
+        self.template_source = source
         self.end_token: int | None = self._tokenizer.eos_token_id
         special, added = self.vocabulary.special_tokens, self.vocabulary.added_tokens
-        controls = [token for token in added if token in special or token in self.template]
-        self.chat_template = ChatTemplate(Renderer(self.template, controls, self._tokenizer.special_tokens_map))
+        controls = [token for token in added if token in special or token in source]
+        self.chat_template = ChatTemplate(Renderer(source, controls, self._tokenizer.special_tokens_map))
 
     def require_same_tokens(self, draft_folder: Path) -> None:
-        if Prompter(draft_folder)._tokenizer.get_vocab() != self._tokenizer.get_vocab():
+        with _loading(draft_folder):
+            draft: Any = AutoTokenizer.from_pretrained(draft_folder, trust_remote_code=False)
+        if draft.get_vocab() != self._tokenizer.get_vocab():
             raise StartupError(
                 "the tokenizer of --draft-model differs from the model's, so its drafts would be of no use"
             )
@@ -57,7 +68,7 @@ class Prompter:
 
     def encode_chat(self, conversation: Conversation, context: int | None = None) -> tuple[list[int], Markup]:
         """The prompt, in which control tokens from the request stay text, and the markup to expect in the reply."""
-        if not self.template:
+        if not self.template_source:
             raise ApiError(
                 "This model has no chat template. Use /v1/completions, or start the server with --chat-template FILE.",
                 conversation.param,
@@ -73,4 +84,5 @@ class Prompter:
         return tokens, markup
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=False))
+        """As a batch, because only then does the tokenizer let other threads run."""
+        return str(self._tokenizer.backend_tokenizer.decode_batch([tokens], skip_special_tokens=False)[0])

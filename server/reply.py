@@ -40,13 +40,19 @@ def json_response(content: Any, status: int = 200) -> Response:
 
 class Reply(Response):
     def __init__(
-        self, dispatcher: Dispatcher, generation: Generation, writer: Writer, ping_seconds: float | None
+        self,
+        dispatcher: Dispatcher,
+        generation: Generation,
+        writer: Writer,
+        ping_seconds: float | None,
+        threads: asyncio.Semaphore,
     ) -> None:
         super().__init__()
         self._dispatcher = dispatcher
         self._generation = generation
         self._writer = writer
         self._ping_seconds = ping_seconds
+        self._threads = threads
         self._opened = False
         self._active_at = time.monotonic()
 
@@ -80,7 +86,7 @@ class Reply(Response):
             except TimeoutError:
                 self._ping_if_silent()
         body = self._take_events()
-        while generation.events:
+        while generation.events and not self._connection.is_gone():
             await send({"type": "http.response.body", "body": body, "more_body": True})
             await asyncio.sleep(0)
             body = self._take_events()
@@ -119,4 +125,7 @@ class Reply(Response):
         def write() -> Response:
             return json_response(self._writer.whole(generation.events, generation.usage))
 
-        return write() if generation.unsent <= VALUES_A_TURN else await asyncio.to_thread(write)
+        if generation.unsent <= VALUES_A_TURN:
+            return write()
+        async with self._threads:
+            return await asyncio.to_thread(write)

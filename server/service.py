@@ -19,6 +19,7 @@ from server.intake import Intake
 from server.metrics import Metrics
 from server.model import ServedModel
 from server.reply import Reply, Writer
+from server.wire import ToEngine, abridged
 
 INLINE_BODY_BYTES = 4096  # a larger body takes over a millisecond to tokenize, so a thread does it
 
@@ -30,9 +31,7 @@ def shutting_down() -> ApiError:
 
 
 class Service:
-    def __init__(
-        self, send: Callable[[list[Submit | Abort]], None], backlog: Backlog, ping_seconds: float | None
-    ) -> None:
+    def __init__(self, send: Callable[[ToEngine], None], backlog: Backlog, ping_seconds: float | None) -> None:
         self.metrics = Metrics()
         self.dispatcher = Dispatcher(self._command, self.metrics)
         self.model: ServedModel | None = None  # None while it loads
@@ -44,7 +43,7 @@ class Service:
 
     def _command(self, commands: list[Submit | Abort]) -> None:
         self._backlog.on_commands(commands)
-        self._send(commands)
+        self._send(abridged(commands))
 
     def on_report(self, report: Report) -> None:
         self._backlog.on_report(report)
@@ -76,9 +75,10 @@ class Service:
         model, caller = self.ready_model(), request.state.caller
         self._backlog.check(caller)  # before the work of reading it
         translated, writer = await self.translate(request, dialect)
-        if translated.grammar:
-            await model.grammars.check(translated.grammar, len(translated.prompts) * translated.choices, caller)
         self._backlog.check(caller)
         translated = replace(translated, caller=caller, cache_scope=caller.to_bytes(4) + translated.cache_scope)
+        if grammar := translated.grammar:
+            with self._backlog.holding(translated):
+                await model.grammars.check(grammar, translated.sequences, caller, request.state.connection.is_gone)
         request.state.generation = generation = Generation(translated, model.prompter.vocabulary)
-        return Reply(self.dispatcher, generation, writer, self._ping_seconds)
+        return Reply(self.dispatcher, generation, writer, self._ping_seconds, self._intakes[caller].threads)

@@ -9,6 +9,12 @@ from pydantic_settings import BaseSettings, CliPositionalArg, NoDecode, Settings
 from model_runner.settings import RunnerSettings, StartupError
 
 
+def _unwrapped(text: str, opening: str, closing: str) -> str:
+    """Only a pair is taken off: a key may itself start or end with one of the two."""
+    text = text.strip()
+    return text[1:-1] if text.startswith(opening) and text.endswith(closing) else text
+
+
 class Settings(BaseSettings):
     """Serve a model over an OpenAI-compatible API. Each flag is also a variable, such as TOKENMILL_MAX_MODEL_LEN."""
 
@@ -62,7 +68,9 @@ class Settings(BaseSettings):
     @field_validator("api_key", "allowed_origins", mode="before")
     @classmethod
     def _split_list(cls, value: object) -> object:
-        return [item.strip(' \r\n"') for item in value.strip("[]").split(",")] if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        return [_unwrapped(item, '"', '"') for item in _unwrapped(value, "[", "]").split(",")]
 
     @field_validator("allowed_origins")
     @classmethod

@@ -4,9 +4,11 @@ The server sends RunnerSettings once and then lists of commands. The engine answ
 then a Report a step.
 """
 
+from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from model_runner.settings import RunnerInfo, RunnerSettings
 from scheduler.messages import Abort, Report, Submit
@@ -22,8 +24,36 @@ class LoadFailed(Struct, frozen=True, tag=True):
     reason: str
 
 
-ToEngine = RunnerSettings | list[Submit | Abort]
+class Again(Struct, frozen=True, tag=True):
+    """Another choice of the Submit before it, so that a prompt crosses the pipe once."""
+
+    id: int
+    choice: int
+
+
+ToEngine = RunnerSettings | list[Submit | Again | Abort]
 FromEngine = Loaded | LoadFailed | Report
+
+
+def abridged(commands: list[Submit | Abort]) -> list[Submit | Again | Abort]:
+    short: list[Submit | Again | Abort] = [*commands[:1]]
+    for before, command in pairwise(commands):
+        if isinstance(command, Submit) and isinstance(before, Submit) and _are_alike(before, command):
+            short.append(Again(command.id, command.choice))
+        else:
+            short.append(command)
+    return short
+
+
+def _are_alike(first: Submit, second: Submit) -> bool:
+    return first.prompt is second.prompt and replace(first, id=second.id, choice=second.choice) == second
+
+
+def in_full(commands: list[Submit | Again | Abort]) -> list[Submit | Abort]:
+    full: list[Submit | Abort] = []
+    for command in commands:
+        full.append(replace(full[-1], id=command.id, choice=command.choice) if isinstance(command, Again) else command)
+    return full
 
 
 def frame(message: ToEngine | FromEngine) -> bytes:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from server.conversation.markup import AFTER_NAME, Markup, ThinkingTags
+from server.conversation.markup import AFTER_NAME, AFTER_THINKING, Markup, ThinkingTags
 from server.conversation.turns import Function
 from server.conversation.xml_values import Parameter
 from server.grammar import Answer, Grammar, rules
@@ -52,7 +52,8 @@ class GrammarWriter:
         return head.removesuffix("[lazy]")
 
     def thought(self, tags: ThinkingTags) -> str:
-        rest = f"{self._text_through(tags.close)} {GAP}"
+        gap = rules.literal(AFTER_THINKING) if self._markup.exact_answer else GAP
+        rest = f"{self._text_through(tags.close)} {gap}"
         return f"{rest} " if self._markup.starts_thinking else f"({self._tag(tags.open)} {rest})? "
 
     def calls(self, opening: str | None = None) -> str:

@@ -41,6 +41,7 @@ THINKING_TAGS = (
     ThinkingTags("[THINK]", "[/THINK]"),
     ThinkingTags("<|channel>thought", "<channel|>"),
 )
+AFTER_THINKING = "\n\n"  # where the server, not the model, chooses what parts it from the answer
 
 
 class Markup(Struct, frozen=True):
@@ -51,6 +52,7 @@ class Markup(Struct, frozen=True):
     format: CallFormat = HERMES
     functions: dict[str, Function] = {}
     parallel: bool = True
+    exact_answer: bool = False  # whitespace may be part of it, so just AFTER_THINKING comes before it
 
     @property
     def tags(self) -> tuple[str, ...]:

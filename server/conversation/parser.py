@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import json
 
-from server.conversation.markup import AFTER_NAME, Markup, ThinkingTags
+from server.conversation.markup import AFTER_NAME, AFTER_THINKING, Markup, ThinkingTags
 from server.conversation.scanner import Scanner, Waits
 from server.conversation.xml_values import Parameter
 from server.events import Arguments, Call, Event, Reasoning, Text
@@ -76,7 +76,10 @@ class ReplyParser:
         yield from scanner.space()
         yield from scanner.until((tags.close,), self._think)
         self.thinking, self._before_answer, self._space = False, True, []
-        yield from scanner.space()
+        if self._markup.exact_answer:
+            yield from scanner.accept(AFTER_THINKING)
+        else:
+            yield from scanner.space()
         self._before_answer = False
 
     def _think(self, text: str) -> None:

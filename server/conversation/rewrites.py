@@ -1,7 +1,8 @@
 """Ways to rewrite a conversation into one that a chat template can render."""
 
 import json
-from itertools import groupby
+from collections import defaultdict
+from itertools import count, groupby, product
 from typing import Any
 
 from msgspec.structs import replace
@@ -28,6 +29,35 @@ def as_json(value: Any) -> str:
 def as_tool(function: Function) -> dict[str, Any]:
     fields = {"name": function.name, "description": function.description, "parameters": function.parameters}
     return {"type": "function", "function": fields}
+
+
+def number_calls(turns: list[Turn]) -> list[Turn]:
+    """Gives each call a new id, and each result the id and name of its call.
+
+    Mistral wants nine letters or digits, and a random id would change the reply. Where ids are missing or equal, a
+    result answers the first open call that fits the id and the name that it has.
+    """
+    numbered, numbers, answered = [], count(1), set()
+    fitting: dict[tuple[str, str], list[PastCall]] = {}  # last first
+    for turn in turns:
+        if turn.calls:
+            calls = [replace(call, id=f"call{next(numbers):05}") for call in turn.calls]
+            latest = defaultdict[tuple[str, str], list[PastCall]](list)
+            for given, call in zip(turn.calls[::-1], calls[::-1], strict=True):
+                for key in product({given.id, ""}, (given.name, "")):
+                    latest[key].append(call)
+            fitting |= latest
+            turn = replace(turn, calls=calls)
+        elif turn.role == "tool":
+            if queue := fitting.get((turn.call_id, turn.name or "")) or fitting.get((turn.call_id, "")):
+                while len(queue) > 1 and queue[-1].id in answered:
+                    queue.pop()
+                answered.add(queue[-1].id)
+                turn = replace(turn, call_id=queue[-1].id, name=queue[-1].name)
+            else:
+                turn = replace(turn, call_id="call00000")
+        numbered.append(turn)
+    return numbered
 
 
 def results_in_order(turns: list[Turn]) -> list[Turn]:

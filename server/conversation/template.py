@@ -12,6 +12,7 @@ from server.conversation.rewrites import (
     as_json,
     as_tool,
     functions_as_text,
+    number_calls,
     one_call_a_turn,
     results_in_order,
     thinking_apart,
@@ -49,7 +50,7 @@ class ChatTemplate:
 
     def _try(self, turns: list[Turn], /, **variables: Any) -> str:
         try:
-            return self._renderer.render(self._messages(turns), **variables)
+            return self._renderer.render(self._messages(number_calls(turns)), **variables)
         except ApiError:
             return ""
 
@@ -103,7 +104,7 @@ class ChatTemplate:
         return header + tags.open + tags.close.join(self._renderer.as_text(parts))
 
     def _text(self, conversation: Conversation) -> str:
-        turns, functions = results_in_order(conversation.turns), conversation.tools.described
+        turns, functions = results_in_order(number_calls(conversation.turns)), conversation.tools.described
         variables = self._variables(conversation)
         if self.thinking:
             whole = len(turns) - conversation.continue_final
@@ -157,23 +158,17 @@ class ChatTemplate:
 
     def _messages(self, turns: list[Turn]) -> list[dict[str, Any]]:
         messages = []
-        count = 0
-        known: dict[str, tuple[str, str]] = {}
         for turn in turns:
             message: dict[str, Any] = {"role": turn.role, "content": turn.text}
-            name = turn.name
             if turn.reasoning:
                 message["reasoning_content"] = message["reasoning"] = turn.reasoning
             for call in turn.calls:
-                count += 1
-                id = f"call{count:05}"  # Mistral wants nine letters or digits, and a random id would change the reply
-                known[call.id] = id, call.name
                 arguments = as_json(call.arguments) if self._wants_string else call.arguments
                 function = {"name": call.name, "arguments": arguments}
-                message.setdefault("tool_calls", []).append({"id": id, "type": "function", "function": function})
+                message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
             if turn.role == "tool":
-                message["tool_call_id"], name = known.get(turn.call_id, ("call00000", name))
-            if name:
-                message["name"] = name
+                message["tool_call_id"] = turn.call_id
+            if turn.name:
+                message["name"] = turn.name
             messages.append(message)
         return messages

@@ -56,6 +56,8 @@ class Parameter:
             value = json.decode(text)
         except (ValueError, RecursionError):
             value = _python_value(text)
+        if self.is_free_text and value is not None:  # it is written bare, so any quotes are its own
+            return text
         return value if not self.types or _type_of(value) in self.types else text
 
 

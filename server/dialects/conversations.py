@@ -1,6 +1,7 @@
 """What chat, responses and messages share on the way in: text parts, functions, and the step to one request."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Annotated, Any
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from server import limits
 from server.body import Fields
 from server.conversation.constraint import reply_grammar
+from server.conversation.markup import AFTER_THINKING
 from server.conversation.turns import Conversation, Function, Toolbox
 from server.dialects.sampling import SamplingFields
 from server.errors import ApiError, unsupported
@@ -23,7 +25,9 @@ def _as_parts(content: Any) -> Any:
     parts = [content] if isinstance(content, str | dict) else content
     if not isinstance(parts, list):
         raise ValueError("Input should be a string or a list of parts")
-    return [{"text": part} if isinstance(part, str) else part for part in parts]
+    # Bare strings are joined at once: the limits on JSON admit millions, and a part for each would take gigabytes.
+    runs = groupby(parts, type)
+    return [part for kind, run in runs for part in ([{"text": "\n".join(run)}] if kind is str else run)]
 
 
 def text_or_parts(parts: Any) -> BeforeValidator:
@@ -53,6 +57,11 @@ def text_of(parts: Iterable[Part] | None, param: str) -> str:
 
 def missing(param: str) -> ApiError:
     return ApiError(f"`{param}` is missing.", param, "missing_required_parameter")
+
+
+def require_function(type: str, of_functions: str, param: str) -> None:
+    if type != of_functions:
+        raise unsupported(f"{param}.type", f"A tool of type `{type[:100]}`")
 
 
 class FunctionFields(Fields):
@@ -101,12 +110,14 @@ def conversation_request(
     if cut_to_context and max_tokens and len(tokens) + max_tokens > model.info.context:
         max_tokens = None
     prompt = fields.prompt(model, sampling, tokens, conversation.param, max_tokens)
-    demands = conversation.tools.required, fields.answer(), model.prompter.vocabulary.added_tokens
+    answer = fields.answer()
+    markup = replace(markup, exact_answer=bool(answer and not answer.is_json))
+    demands = conversation.tools.required, answer, model.prompter.vocabulary.added_tokens
     budget = None
     if markup.thinking and conversation.thinking_budget:
-        closing = model.encode(f"\n{markup.thinking.close}\n\n", add_special_tokens=False)
+        closing = model.encode(f"\n{markup.thinking.close}{AFTER_THINKING}", add_special_tokens=False)
         if conversation.thinking_budget + len(closing) < prompt.max_tokens:
-            answer = reply_grammar(replace(markup, thinking=None), *demands)
-            budget = ThinkingBudget(conversation.thinking_budget, closing, answer)
+            rest = reply_grammar(replace(markup, thinking=None), *demands)
+            budget = ThinkingBudget(conversation.thinking_budget, closing, rest)
     request = fields.request([prompt], reply_grammar(markup, *demands))
     return replace(request, markup=markup if markup.tags else None, budget=budget)

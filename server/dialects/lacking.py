@@ -5,6 +5,9 @@ from typing import Any
 
 from server.errors import unsupported
 
+THINKING = ("reasoning_effort", "reasoning", "thinking", "enable_thinking", "think")
+THINKING_OFF = {"reasoning_effort": "none", "reasoning": {"effort": "none"}, "thinking": {"type": "disabled"}}
+
 # Names for one thing. Some clients send several, so the rest pass beside a name that the path knows.
 SPELLINGS = (
     ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict"),
@@ -15,7 +18,7 @@ SPELLINGS = (
     ("repetition_penalty", "repeat_penalty"),
     ("logprobs", "top_logprobs", "n_probs"),
     ("system", "instructions"),
-    ("reasoning_effort", "reasoning", "thinking", "enable_thinking", "think"),
+    THINKING,
     ("response_format", "output_format", "format", "text"),
     ("structured_outputs", "guided_choice", "guided_grammar", "guided_json", "guided_regex"),
     ("structured_outputs", "ebnf", "grammar", "json_schema", "regex"),
@@ -74,6 +77,18 @@ HARMLESS: dict[str, tuple[Any, ...]] = {
 }
 
 
+def with_thinking_off(data: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """False, under any name for thinking, becomes the path's own way to say so."""
+    if not any(data.get(name) is False for name in THINKING):
+        return data
+    return data | {name: off for name, off in THINKING_OFF.items() if name in known and _is_blank(data.get(name))}
+
+
+def _is_blank(value: Any) -> bool:
+    """Zero is not: it is a seed, or a limit."""
+    return value is False or value in (None, "", [], {})
+
+
 def refuse_lacking(data: dict[str, Any], known: Collection[str]) -> None:
     for name, spellings in LACKING.items():
         if name in known or data.get(name) is None or data[name] in HARMLESS.get(name, EMPTY):
@@ -83,5 +98,5 @@ def refuse_lacking(data: dict[str, Any], known: Collection[str]) -> None:
         ours = [spelling for spelling in spellings if spelling in known]
         if not ours and (name, data.get("tool_choice")) != ("tools", "none"):
             raise unsupported(name)
-        if ours and all(data.get(spelling) is None for spelling in ours):
+        if ours and all(_is_blank(data.get(spelling)) for spelling in ours):
             raise unsupported(name, instead=ours[0])

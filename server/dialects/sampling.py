@@ -12,7 +12,7 @@ from model_runner.settings import StartupError
 from scheduler.messages import Sampling
 from server import limits
 from server.body import Fields, RequestFields, explain
-from server.dialects.lacking import refuse_lacking
+from server.dialects.lacking import refuse_lacking, with_thinking_off
 from server.dialects.structured import StructuredFields
 from server.errors import ApiError, context_exceeded
 from server.events import GenerationRequest, Prompt
@@ -65,7 +65,8 @@ class SamplingFields(RequestFields, Distribution, StructuredFields):
     @classmethod
     def _refuse_lacking(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            refuse_lacking(data, {field.alias or name for name, field in cls.model_fields.items()})
+            data = with_thinking_off(data, cls.names())
+            refuse_lacking(data, cls.names())
         return data
 
     @field_validator("stop", mode="before", json_schema_input_type=StopString | list[StopString])
@@ -126,7 +127,7 @@ class SamplingFields(RequestFields, Distribution, StructuredFields):
         return Prompt(tokens, max_tokens, replace(sampling, seed=seed))
 
     def request(self, prompts: list[Prompt], grammar: Grammar | None, echo: bool = False) -> GenerationRequest:
-        # Each choice carries its own copy of the prompt to the engine.
+        # The engine keeps a copy of the prompt for each choice.
         if (size := self.n * sum(len(prompt.tokens) for prompt in prompts)) > limits.QUEUED_TOKENS:
             raise ApiError(f"The prompt tokens times `n` come to {size}; the limit is {limits.QUEUED_TOKENS}.", "n")
         return GenerationRequest(

@@ -5,11 +5,13 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 from pydantic_core import from_json
 
+from server import limits
 from server.body import Fields
 from server.errors import ApiError, unsupported
 from server.grammar import Answer, rules
 
 ANY_OBJECT = {"type": "object"}
+MOST_CHOICES = limits.GRAMMAR_BYTES // 4  # more could not fit in a grammar
 
 
 class NamedSchema(Fields):
@@ -32,7 +34,7 @@ class StructuredOutputs(Fields):
     content: dict[str, Any] | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
+    choice: list[str] | None = Field(None, min_length=1, max_length=MOST_CHOICES, fail_fast=True)
     grammar: str | None = None
     structural_tag: Any = None
     whitespace_pattern: Any = None

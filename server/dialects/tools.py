@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 from server import limits
 from server.body import Fields
 from server.conversation.turns import Function, Toolbox
-from server.dialects.conversations import FunctionFields, toolbox
+from server.dialects.conversations import FunctionFields, require_function, toolbox
 from server.errors import unsupported
 
 
@@ -16,8 +16,7 @@ class Tool(FunctionFields):
     function: FunctionFields | None = None
 
     def as_function(self, param: str) -> Function:
-        if self.type != "function":
-            raise unsupported(f"{param}.type", f"A tool of type `{self.type[:100]}`")
+        require_function(self.type, "function", param)
         return self.function.as_function(f"{param}.function") if self.function else super().as_function(param)
 
     @property

@@ -19,6 +19,10 @@ class Answer(Struct, frozen=True):
     param: str
 
     @property
+    def is_json(self) -> bool:
+        return self.rule.startswith("%json")
+
+    @property
     def grammar(self) -> Grammar:
         """For a reply that has nothing else."""
         return Grammar(f"start: {self.rule}", self.param)

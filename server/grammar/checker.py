@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 from collections import OrderedDict, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,12 +21,14 @@ from msgspec import json
 from scheduler.constraint import ConstraintError
 from server import limits
 from server.children import start_child
-from server.errors import ApiError
+from server.errors import ApiError, hung_up
 from server.grammar import Grammar
 
 REMEMBERED_GRAMMARS = 1024
 STACK_BYTES = 2 << 20  # well under what the engine's threads have
 TOO_HARD = f"it is nested too deeply, or takes more than {limits.GRAMMAR_SECONDS} seconds or too much memory to compile"
+
+IsGone = Callable[[], bool]  # whether a client has hung up
 
 
 class GrammarChecker:
@@ -37,36 +40,44 @@ class GrammarChecker:
         self._turns = asyncio.Semaphore(limits.GRAMMARS_AT_ONCE)
         # A key has only a few places in that line, so that its flood cannot keep another key's grammar waiting.
         self._places = defaultdict[int, asyncio.Semaphore](lambda: asyncio.Semaphore(limits.GRAMMARS_AT_ONCE))
-        self._faults: OrderedDict[bytes, asyncio.Task[str]] = OrderedDict()
+        self._faults: OrderedDict[bytes, tuple[asyncio.Task[str], list[IsGone]]] = OrderedDict()  # and who awaits each
 
-    async def check(self, grammar: Grammar, sequences: int, caller: int) -> None:
+    async def check(self, grammar: Grammar, sequences: int, caller: int, is_gone: IsGone) -> None:
         try:
-            await self._check(grammar, sequences, caller)
+            await self._check(grammar, sequences, caller, is_gone)
         except ApiError:
             if grammar.answer:
-                await self._check(grammar.answer, sequences, caller)
+                await self._check(grammar.answer, sequences, caller, is_gone)
             raise
 
-    async def _check(self, grammar: Grammar, sequences: int, caller: int) -> None:
+    async def _check(self, grammar: Grammar, sequences: int, caller: int, is_gone: IsGone) -> None:
         text, param = grammar.lark.encode(), grammar.param
         if len(text) > limits.GRAMMAR_BYTES:
             raise ApiError(f"`{param}` is larger than {limits.GRAMMAR_BYTES >> 10} KiB.", param)
-        if len(text) * sequences > limits.BODY_BYTES:  # each sequence carries its own copy to the engine
+        if len(text) * sequences > limits.GRAMMAR_COPIES_BYTES:
             raise ApiError(f"`{param}` is too large for a request with {sequences} choices.", param)
         key = hashlib.sha256(caller.to_bytes(4) + text).digest()
-        fault = self._faults.get(key) or asyncio.create_task(self._find_fault(key, grammar, caller))
-        self._faults[key] = fault
+        if key not in self._faults:
+            clients: list[IsGone] = []
+            self._faults[key] = asyncio.create_task(self._find_fault(key, grammar, caller, clients)), clients
+        fault, clients = self._faults[key]
         self._faults.move_to_end(key)
         if len(self._faults) > REMEMBERED_GRAMMARS:
             self._faults.popitem(last=False)
-        if reason := await asyncio.shield(fault):
-            raise ApiError(f"`{param}` cannot be used: {reason}", param, "invalid_value")
+        clients.append(is_gone)
+        try:
+            if reason := await asyncio.shield(fault):
+                raise ApiError(f"`{param}` cannot be used: {reason}", param, "invalid_value")
+        finally:
+            clients.remove(is_gone)
 
-    async def _find_fault(self, key: bytes, grammar: Grammar, caller: int) -> str:
+    async def _find_fault(self, key: bytes, grammar: Grammar, caller: int, clients: list[IsGone]) -> str:
         try:
             async with self._places[caller], self._turns:
+                if all(is_gone() for is_gone in clients):
+                    raise hung_up()
                 return await asyncio.to_thread(self._ask, grammar.lark)
-        except OSError:  # no verdict on the grammar, so none to remember
+        except (OSError, ApiError):  # no verdict on the grammar, so none to remember
             self._faults.pop(key, None)
             raise
 

@@ -115,6 +115,14 @@ def test_a_schema_applies_after_the_thinking(ramble, name):
         jsonschema.validate(json.loads(text), ANSWER)
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "mistral_large_4", "gemma4"])
+def test_an_answer_after_thinking_keeps_the_whitespace_that_its_constraint_asks_for(ramble, name):
+    choices = [" yes", "\nno ", "maybe"]
+    replies = list(ramble(name, structured_outputs={"choice": choices}))
+    assert any(thought for thought, *_ in replies)
+    assert {text for _, text, _ in replies} == set(choices)
+
+
 def test_only_a_strict_function_is_refused_for_a_keyword_that_cannot_be_enforced(load, compiler):
     function = {"name": "f", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}
     compiler.compile(translate(load("qwen3"), messages=HI, tools=tools(function), tool_choice="required").grammar.lark)

@@ -29,7 +29,9 @@ def ask(model, dialect, fields):
         (EVERY, {"bad_words": ["a"]}, "`bad_words` is not supported"),
         (EVERY, {"mirostat": 2}, "`mirostat`"),
         (EVERY, {"prompt_logprobs": 0}, "`prompt_logprobs`"),
-        (EVERY, {"enable_thinking": False}, "`enable_thinking`"),
+        (EVERY, {"enable_thinking": True}, "`enable_thinking`"),
+        (EVERY, {"guided_json": {"type": "object"}, "structured_outputs": {}}, "Use `structured_outputs`"),
+        ([chat, completions, responses], {"stop_sequences": ["a"], "stop": []}, "Use `stop`"),
         (EVERY, {"guided_json": {"type": "object"}}, "Use `structured_outputs`"),
         (EVERY, {"repeat_penalty": 1.1}, "Use `repetition_penalty`"),
         ([chat, completions, messages], {"max_output_tokens": 5}, "Use `max_tokens`"),
@@ -64,6 +66,14 @@ def test_neutral_values_and_second_spellings_pass(load):
     ask(
         load("qwen3"), messages, {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
     )
+
+
+@pytest.mark.parametrize("name", ["think", "thinking", "reasoning", "enable_thinking"])
+def test_false_turns_thinking_off_under_any_name(load, name):
+    model = load("qwen3")
+    off = prompt(model, messages=HI, reasoning_effort="none")
+    assert [prompt(model, dialect, **GIVEN, **{name: False}) for dialect in (chat, responses, messages)] == [off] * 3
+    assert prompt(model, messages=HI, reasoning_effort="low", **{name: False}) == prompt(model, messages=HI) != off
 
 
 def test_a_tool_s_examples_reach_the_prompt(load):

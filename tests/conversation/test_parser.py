@@ -61,6 +61,7 @@ CASES = [
     one_call(QWEN_XML, xml(s=' 1\n"<b>"\n', n=1), r'{"s": " 1\n\"<b>\"\n", "n": 1}'),
     one_call(QWEN_XML, xml(s="", maybe="None", code=1), '{"s": "", "maybe": null, "code": "1"}'),
     one_call(QWEN_XML, xml(maybe="7", n="many", x="['a', True]"), '{"maybe": "7", "n": "many", "x": ["a", true]}'),
+    one_call(QWEN_XML, xml(s='"a b"', maybe='"a b"'), r'{"s": "\"a b\"", "maybe": "\"a b\""}'),
     one_call(QWEN_XML, xml(x='["</parameter>"]'), '{"x": ["</parameter>"]}'),
     one_call(QWEN_XML, "<tool_call><function=f><parameter=n>1</parameter></tool_call>", '{"n": 1}'),
     text_only(QWEN_XML, "<tool_call>\n<function=unknown>\n</function>\n</tool_call>"),

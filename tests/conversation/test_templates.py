@@ -109,6 +109,17 @@ def test_a_template_s_loops_end_at_the_time_limit(load, monkeypatch):
         prompt(model, messages=history())
 
 
+@pytest.mark.parametrize("name", ["mistral_nemo", "gemma4", "llama3_2"])
+@pytest.mark.parametrize("call_id, result_id", [("", ""), ("x", "x"), ("x", "")])
+def test_results_find_their_calls_when_ids_are_missing_or_equal(load, name, call_id, result_id):
+    model = load(name)
+    *start, turn, noon, sunny = history()
+    turn["tool_calls"] = [each | {"id": call_id} for each in turn["tool_calls"]]
+    for results in ([sunny, noon], [noon | {"name": "clock"}, sunny]):
+        turns = [*start, turn, *(result | {"tool_call_id": result_id} for result in results)]
+        assert prompt(model, messages=turns, tools=TOOLS) == prompt(model, messages=history(), tools=TOOLS)
+
+
 def test_a_null_result_is_an_empty_one(load):
     assert prompt(load("qwen3"), messages=history(result=None)) == prompt(load("qwen3"), messages=history(result=""))
 

@@ -79,6 +79,10 @@ def test_keys_as_people_write_them(monkeypatch):
     for variable in ("a,b", "a, b\n", '["a", "b"]'):
         monkeypatch.setenv("TOKENMILL_API_KEY", variable)
         assert keys() == ["a", "b"]
+    for key in ("abc]", "[abc", 'abc"'):
+        monkeypatch.setenv("TOKENMILL_API_KEY", key)
+        assert keys() == [key]
+    assert keys("--api-key", "abc]") == ["abc]"]
 
 
 def test_an_open_door_is_never_the_result_of_a_slip(tmp_path):

@@ -94,11 +94,27 @@ def test_one_key_s_grammars_do_not_keep_another_s_waiting(folder):
     grammars._ask = lambda lark: asked.append(lark) or ""
 
     async def flood():
-        first = [grammars.check(Grammar(str(number), "tools"), 1, caller=0) for number in range(50)]
-        await asyncio.gather(*first, grammars.check(Grammar("other", "tools"), 1, caller=1))
+        first = [grammars.check(Grammar(str(number), "tools"), 1, 0, lambda: False) for number in range(50)]
+        await asyncio.gather(*first, grammars.check(Grammar("other", "tools"), 1, 1, lambda: False))
 
     asyncio.run(flood())
     assert asked.index("other") < 25
+
+
+def test_a_grammar_is_checked_only_while_a_client_waits_for_it(folder):
+    grammars, asked = checker.GrammarChecker(folder), []
+    grammars._ask = lambda lark: asked.append(lark) or ""
+
+    def check(lark, gone):
+        return grammars.check(Grammar(lark, "tools"), 1, 0, lambda: gone)
+
+    async def run():
+        await asyncio.gather(check("left", True), check("shared", True), check("shared", False), return_exceptions=True)
+        assert asked == ["shared"]
+        await check("left", False)
+
+    asyncio.run(run())
+    assert asked == ["shared", "left"]
 
 
 ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"

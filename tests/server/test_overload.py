@@ -11,7 +11,7 @@ import pytest
 
 from server import limits
 from tests.conftest import PATIENCE_SECONDS, running_server, wait_for
-from tests.server.calls import COMPLETIONS, HI, chunks
+from tests.server.calls import COMPLETIONS, HI, chunks, refusal
 from tests.server.conftest import PARROT
 from tests.server.test_access import ALICE, BOB, log_line
 from tests.server.test_process import ENDLESS
@@ -70,6 +70,31 @@ def test_a_reply_that_grows_too_large_to_hold_is_stopped_unless_it_is_read(sente
     with running_server(model=sentencepiece_folder, module=PARROT, env=env) as server:
         assert server.http.post(COMPLETIONS, json=body).json()["error"]["code"] == "reply_too_large"
         assert chunks(server, COMPLETIONS, **body)[-1]["choices"][0]["finish_reason"] == "length"
+
+        # An echo is not counted against the reply, and lends it no room.
+        assert refusal(server, COMPLETIONS, **body, echo=True)["code"] == "reply_too_large"
+        [choice] = server.post(COMPLETIONS, prompt=[5] * 3000, max_tokens=1000, logprobs=20, echo=True)["choices"]
+        assert len(choice["logprobs"]["tokens"]) == 4000
+
+
+def test_a_request_counts_as_queued_while_its_grammar_is_checked(guarded):
+    def ask():
+        return guarded.http.post(COMPLETIONS, json={"prompt": "a", "max_tokens": 1}, headers=ALICE).status_code
+
+    def checkers():
+        return [child for child in psutil.Process(guarded.process.pid).children() if "checker" in str(child.cmdline())]
+
+    body = {"prompt": "a", "max_tokens": 1, "n": 3}
+    guarded.http.post(COMPLETIONS, json=body | {"structured_outputs": {"regex": "a"}}, headers=ALICE)
+    [checker] = checkers()
+    checker.suspend()
+    with guarded.open_request(COMPLETIONS, ALICE, **body, structured_outputs={"regex": "b"}) as waiting:
+        try:
+            wait_for(lambda: ask() == 429)
+        finally:
+            checker.resume()
+        assert waiting.getresponse().status == 200
+    assert ask() == 200
 
 
 def test_clients_that_send_too_slowly_are_dropped(guarded):

@@ -152,6 +152,7 @@ def test_c12_max_completion_tokens(parrot, also):
 def test_default_lengths(parrot):
     assert parrot.post(CHAT, messages=HI, ignore_eos=True)["usage"]["total_tokens"] == 4096
     assert parrot.post(COMPLETIONS, prompt="a")["usage"]["completion_tokens"] == 16
+    assert parrot.post(COMPLETIONS, prompt=[100] * 4000, n_predict=-1)["usage"]["completion_tokens"] == 96
     assert parrot.post(COMPLETIONS, prompt=[100] * 4090)["usage"]["completion_tokens"] == 6
     assert parrot.post(COMPLETIONS, prompt=[100] * 4096, max_tokens=0)["usage"]["completion_tokens"] == 0
 
@@ -172,6 +173,14 @@ def test_a_long_echo_is_streamed_in_parts_that_add_up_to_it(parrot):
     for part in [chunk["choices"][0] for chunk in chunks(parrot, COMPLETIONS, **body)][:-1]:
         assert len(part["logprobs"]["tokens"]) <= ECHO_TOKENS and part["logprobs"]["text_offset"][0] == written
         written += len(part["text"])
+
+
+def test_a_prompt_is_echoed_as_its_scores_come(sentencepiece_parrot):
+    body = {"prompt": "ab🙂" * 2000, "echo": True, "logprobs": 0, "max_tokens": 1}  # several steps' worth
+    [choice] = both_ways(sentencepiece_parrot, COMPLETIONS, **body)["choices"]
+    offsets = choice["logprobs"]["text_offset"]
+    assert choice["text"] == body["prompt"]  # the reply is a hidden start token
+    assert offsets[6:] == [start + step for start in range(3, 6000, 3) for step in (0, 1, 2, 2, 2, 2)] + [6000]
 
 
 def test_more_than_the_pipe_holds_in_both_directions(parrot):

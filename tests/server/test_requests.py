@@ -146,6 +146,7 @@ def test_a_bad_value_is_refused_by_name(parrot, path, field, values):
         *((COMPLETIONS, {"prompt": bad}, "prompt") for bad in ("", [], [[]], 5, [1, "a"], [-1], [[49152]], [1.5])),
         (COMPLETIONS, {"prompt": ["a"] * 9, "n": 128}, "prompt"),
         (COMPLETIONS, {"prompt": [5] * 4000, "n": 128, "echo": True, "logprobs": 20}, "logprobs"),
+        (COMPLETIONS, {"prompt": ["-" * 110_000] * 8, "n": 128, "echo": True}, "echo"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": ["Hi"]}, "messages[0]"),
         (CHAT, {"messages": [*HI, {"role": "king", "content": "Hi"}]}, "messages[1].role"),
@@ -155,6 +156,7 @@ def test_a_bad_value_is_refused_by_name(parrot, path, field, values):
         (CHAT, {"messages": HI, "top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"messages": HI, "max_completion_tokens": 0}, "max_completion_tokens"),
         ("/tokenize", {}, "prompt"),
+        ("/tokenize", {"prompt": "a", "truncate_prompt_tokens": 1}, "truncate_prompt_tokens"),
         ("/detokenize", {"tokens": [10**30]}, "tokens"),
     ],
 )
@@ -212,3 +214,5 @@ def test_tokenize_and_back(parrot, sentencepiece_parrot):
         assert server.post("/detokenize", tokens=tokens) == {"prompt": "a" + text}
     reply = parrot.post("/tokenize", prompt="a dog", return_token_strs=True)
     assert (reply["token_strs"], reply["count"], reply["max_model_len"]) == (["a", " dog"], 2, 4096)
+    assert parrot.post("/tokenize", prompt="a dog", max_tokens=5, echo=True, stop="a")["count"] == 2
+    assert parrot.post("/tokenize", messages=HI, add_special_tokens=True) == parrot.post("/tokenize", messages=HI)

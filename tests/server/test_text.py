@@ -1,19 +1,22 @@
 """Seeded property tests of the path from tokens to text."""
 
+import asyncio
 import itertools
 import random
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from tokenizers import Tokenizer
 
-from scheduler.messages import Abort, Logprob, Output, Sampling
+from scheduler.messages import Abort, Logprob, Output, Sampling, Submit
 from server import limits
 from server.choice import Choice
 from server.events import Finish, GenerationRequest, Prompt
 from server.generation import VALUES_A_TURN, Generation
+from server.reply import Reply
 from server.stops import StopStrings
 from server.vocabulary import Vocabulary
-from server.wire import FrameReader, ToEngine, frame
+from server.wire import FrameReader, ToEngine, abridged, frame, in_full
 
 PIECES = ["a", "b", "ab", " ", "  ", " a", "\n", "é", "🙂", "漢", "\ufffd", "\x00"]
 
@@ -91,6 +94,26 @@ def test_messages_survive_any_cut_of_the_pipe():
     for size in range(1, len(data) + 1):
         reader = FrameReader(ToEngine)
         assert [each for at in range(0, len(data), size) for each in reader.feed(data[at : at + size])] == messages
+
+
+def test_a_prompt_crosses_the_pipe_once_for_all_its_choices():
+    prompt = [1000] * 1000
+    commands = [Submit(id, prompt, 1, choice=id) for id in range(100)]
+    commands += [Submit(100, prompt, 2), Abort(0), Submit(101, [1], 2), Submit(102, [2], 2, choice=1)]
+    data = frame(abridged(commands))
+    assert len(data) < 4 * len(frame(commands[:1]))
+    assert list(map(in_full, FrameReader(ToEngine).feed(data))) == [commands]
+
+
+def test_a_stream_whose_client_has_gone_is_not_written_to_its_end(tokenizer):
+    generation = Generation(GenerationRequest([Prompt([1], 1, Sampling())]), Vocabulary(tokenizer))
+    generation.events, generation.unsent = list(range(100_000)), 100_000
+    generation.ended.set()
+    writer = Mock(opening=lambda _: b"", events=lambda *_: b"", closing=lambda _: b"")
+    scope = {"state": {"connection": Mock(is_gone=lambda: True)}}
+    receive = AsyncMock(return_value={"type": "http.disconnect"})
+    asyncio.run(Reply(Mock(), generation, writer, None, asyncio.Semaphore())(scope, receive, AsyncMock()))
+    assert len(generation.events) > 90_000
 
 
 def test_a_flood_of_events_is_taken_in_parts_and_kept_up_with(tokenizer):

@@ -50,6 +50,18 @@ def test_extreme_values_become_ones_that_the_engine_takes(own_folder):
         sampling(model, prompt="<eot>")
 
 
+def test_a_run_of_bare_strings_is_one_part():
+    message = chat.Message.model_validate({"role": "user", "content": ["a", "", "b", {"text": "c"}, "d"]})
+    assert (len(message.content), message.as_turn("").text) == (3, "a\n\nb\nc\nd")
+
+
+def test_a_draft_model_s_chat_template_is_not_used(sentencepiece_folder, own_folder):
+    (own_folder / "chat_template.jinja").write_text("{% if %}")
+    Prompter(sentencepiece_folder).require_same_tokens(own_folder)
+    with pytest.raises(StartupError, match="chat template"):
+        Prompter(own_folder)
+
+
 def test_a_model_with_no_chat_template(own_folder, tmp_path):
     (own_folder / "chat_template.jinja").unlink()
     with pytest.raises(ApiError, match="--chat-template"):
