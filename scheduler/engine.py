@@ -187,9 +187,9 @@ class Engine:
         is_first = len(tokens) == len(request.prompt)
         scores = []
         if sequence.scoring:
-            count = min(len(rows), len(request.prompt) - 1 - len(sequence.scores))
+            count = min(len(rows), len(request.prompt) - 1 - sequence.scored)
             scores = [result.logprobs[row] for row in rows[:count]]
-            sequence.scores += scores
+            sequence.scored += count
             rows = rows[count:]
 
         # Each row after the first was computed from a draft, so it counts only while the drafts have been right.

@@ -159,7 +159,7 @@ class Planner:
             if self._lacks_pages(sequence):
                 return
             self._blocked = None
-            sequence.first_output = len(sequence.scores) if sequence.scoring else len(sequence.tokens) - 1
+            sequence.first_output = sequence.scored if sequence.scoring else len(sequence.tokens) - 1
             # Turns of one conversation that arrive together follow each other, and need not search the cache each time.
             if (awaited := shareable(sequence.awaited)) and self._follow(sequence, awaited, leaders):
                 examined += sequence.awaited - awaited

@@ -4,7 +4,7 @@ from array import array
 from hashlib import sha256
 
 from scheduler.constraint import Constraint
-from scheduler.messages import Logprob, Submit
+from scheduler.messages import Submit
 from scheduler.plan import PAGE_TOKENS
 
 TOKEN_BYTES = array("I").itemsize
@@ -29,7 +29,7 @@ class Sequence:
         "published",
         "request",
         "room",
-        "scores",
+        "scored",
         "slot",
         "started",
         "stop_tokens",
@@ -48,7 +48,7 @@ class Sequence:
         # Whether a result is just a token to append, with no logprobs or grammar.
         self.plain = request.sampling.logprobs is None and not request.score_prompt and request.grammar is None
         self.constraint: Constraint | None = None
-        self.scores: list[Logprob] = []  # the prompt's logprobs so far
+        self.scored = 0  # how many of the prompt's logprobs have been given
         self.started = False  # whether the server has been told that it left the queue
         self.live = True  # once false, plans in flight finish and their results are dropped
         self._hashes = [sha256(request.cache_scope).digest()]
@@ -68,13 +68,13 @@ class Sequence:
     def restarted(self) -> "Sequence":
         """What goes back to the queue on preemption. Being a new object, it gets no result of a plan in flight."""
         successor = Sequence(self.request, self.tokens, self.ticket)
-        successor.scores, successor.started, successor._hashes = self.scores, self.started, self._hashes
+        successor.scored, successor.started, successor._hashes = self.scored, self.started, self._hashes
         successor.constraint = self.constraint
         return successor
 
     @property
     def scoring(self) -> bool:
-        return self.request.score_prompt and len(self.scores) < len(self.request.prompt) - 1
+        return self.request.score_prompt and self.scored < len(self.request.prompt) - 1
 
     @property
     def unread(self) -> int:
