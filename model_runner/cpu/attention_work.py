@@ -9,7 +9,7 @@ from model_runner.architecture import Architecture
 from model_runner.batch import Batch
 from model_runner.cpu.attention import SPLIT, AttentionScratch
 from model_runner.cpu.layout import PIECE, RESULT_WIDTH
-from model_runner.cpu.memory import padded, zeros
+from model_runner.cpu.memory import by_thread, padded, zeros
 from model_runner.cpu.simd import LANES
 from model_runner.cpu.store import TASK_FIELDS, Heads, Step
 from model_runner.cpu.workers import Items
@@ -34,11 +34,11 @@ class AttentionWork:
         self.heads = Heads(kv, per_kv, model.head_size, model.attention_scale, model.norm_epsilon, *narrowing)
         self.queries = zeros(kv, rows * per_kv, dtype=PIECE)  # a head is one piece
         self.partials = zeros(kv, partial_rows * per_kv, size + LANES)
-        self.head_scratch = zeros(threads, size), zeros(threads, size, dtype=np.int16)
+        self.head_scratch = by_thread(threads, 1, size), by_thread(threads, 1, size, dtype=np.int16)
         self.scratch = AttentionScratch(
-            scores=zeros(threads, queries, RESULT_WIDTH),
-            weights=zeros(threads, queries, dtype=PIECE),
-            results=zeros(threads, queries, RESULT_WIDTH),
+            scores=by_thread(threads, queries, RESULT_WIDTH),
+            weights=by_thread(threads, queries, dtype=PIECE),
+            results=by_thread(threads, queries, RESULT_WIDTH),
         )
         most_tasks = partial_rows * kv + 1  # each looks at the one after it
         shapes = [rows], [rows], [rows, 2], [most_tasks, TASK_FIELDS], [1]

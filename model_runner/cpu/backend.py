@@ -21,7 +21,7 @@ from model_runner.cpu.instructions import host_instruction_sets
 from model_runner.cpu.jit import Array
 from model_runner.cpu.layout import PIECE, SPAN
 from model_runner.cpu.linear import PANEL, Cut, Matrix, ProductScratch
-from model_runner.cpu.memory import padded, zeros
+from model_runner.cpu.memory import by_thread, padded, zeros
 from model_runner.cpu.packing import Packer
 from model_runner.cpu.pool import Pool
 from model_runner.cpu.sampler import CpuSampler
@@ -98,7 +98,7 @@ class CpuBackend:
         self._row_count, self._output_count = np.zeros((2, 1), np.int64)
         self._output_rows = zeros(capacity.step_outputs, dtype=np.int64)
         self._scratch = ProductScratch.allocate(threads)
-        self._normed = zeros(threads, padded(model.hidden, PANEL))
+        self._normed = by_thread(threads, 1, padded(model.hidden, PANEL))
         self._logits = zeros(capacity.step_outputs, padded(model.vocabulary, PANEL))
         self._sampler = CpuSampler(self._logits, model.vocabulary, self._tokens, threads)
 

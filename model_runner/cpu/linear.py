@@ -8,7 +8,7 @@ import numpy as np
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.layout import COPY_STREAM_STRIDE, RESULT_WIDTH, STREAMS
 from model_runner.cpu.machine import prefetch_all
-from model_runner.cpu.memory import zeros
+from model_runner.cpu.memory import by_thread
 from model_runner.cpu.products import Strips, multiply, restore_and_multiply, shifted
 from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimum, store
 
@@ -39,8 +39,8 @@ class ProductScratch(NamedTuple):
 
     @staticmethod
     def allocate(threads: int) -> "ProductScratch":
-        copies = zeros(threads, STREAMS * COPY_STREAM_STRIDE, dtype=np.uint8)
-        return ProductScratch(zeros(threads, BLOCK_ROWS, RESULT_WIDTH), copies)
+        copies = by_thread(threads, STREAMS, COPY_STREAM_STRIDE, dtype=np.uint8)
+        return ProductScratch(by_thread(threads, BLOCK_ROWS, RESULT_WIDTH), copies)
 
 
 class Cut(NamedTuple):

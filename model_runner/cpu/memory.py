@@ -11,6 +11,7 @@ from model_runner.cpu.jit import Array
 from model_runner.cpu.machine import CACHE_LINE
 
 ARENA_BYTES = 256 << 20
+THREAD_GAP_BYTES = 64 << 10  # a core fetches past the end of what it walks, and would take its neighbour's lines
 
 
 def padded(size: int, multiple: int) -> int:
@@ -25,6 +26,12 @@ def zeros(*shape: int, dtype: Any = np.float32, huge_pages: bool = False) -> Arr
         with suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
             region.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(region, dtype, count).reshape(shape)
+
+
+def by_thread(threads: int, rows: int, *row: int, dtype: Any = np.float32) -> Array:
+    """Scratch at [thread, row], with spare rows that are never touched."""
+    spare = -(-THREAD_GAP_BYTES // (math.prod(row) * np.dtype(dtype).itemsize))
+    return zeros(threads, rows + spare, *row, dtype=dtype)
 
 
 class Arena:

@@ -47,8 +47,8 @@ def normalize(x: Array, gain: Array, size: int, epsilon: float, out: Array) -> N
 
 @native
 def norm(row: int, thread: int, x: Array, gain: Array, size: int, epsilon: float, scratch: Array, out: Array) -> None:
-    normalize(x[row], gain, size, epsilon, scratch[thread])
-    to_pieces(out, row, scratch[thread])
+    normalize(x[row], gain, size, epsilon, scratch[thread, 0])
+    to_pieces(out, row, scratch[thread, 0])
 
 
 @native

@@ -66,7 +66,7 @@ def rotate_and_store(
     queries: Array,
 ) -> None:
     block, kv = divmod(item, heads.kv)
-    head, codes = scratch[0][thread], scratch[1][thread]
+    head, codes = scratch[0][thread, 0], scratch[1][thread, 0]
     for row in range(step.blocks[block, 0], step.blocks[block, 1]):
         position = step.positions[row]
         page, place = cache.page_table[step.slots[row], position // PAGE_TOKENS], position % PAGE_TOKENS
