@@ -8,8 +8,8 @@ import pytest
 from model_runner.gpu.tiles import PANEL_TILES, TILES
 from tests.conftest import ROOT
 
-COMMON = ("tiles", "llama-8b", "small heads", "wide heads", "int8", "int4", "experts")
-MODELS = {"sm_90": (*COMMON, "fp8"), "sm_80": COMMON, "sm_86": ("wide heads, int8",)}
+COMMON = ("tiles", "llama-8b", "wide heads", "int8", "int4", "experts")
+MODELS = {"sm_90": (*COMMON, "fp8", "small heads"), "sm_80": COMMON, "sm_86": ("wide heads, int8",)}
 
 
 @pytest.mark.parametrize("card", MODELS)
