@@ -4,7 +4,7 @@ A context is cut into splits at fixed positions. Each split gets a softmax of it
 together from first to last. One thread may fold them all, or each may be left for `finish`: the bits are the same.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -67,11 +67,17 @@ def attend(
         pages = table[base // PAGE_TOKENS : (stop + PAGE_TOKENS - 1) // PAGE_TOKENS]
         split = Split(pages, stop - base, first_kv, last_kv)
         _score(x, width - LANES, cache, split, scores)
+        # Each stage takes all the queries, so that the processor can overlap their long chains of dependent steps.
         for kv in range(first_kv, last_kv):
             for query in range(count):
                 own, newest = (kv - first_kv) * count + query, position + query // heads.per_kv - base
                 peak = _scale_and_mask(scores[own], x[kv, query].total, newest, cache, pages, kv)
-                _softmax(scores[own], peak, cache, pages, kv, weights[own], results[own, :width])
+                results[own, width + PEAK] = peak
+        for kv in range(first_kv, last_kv):
+            for own in range((kv - first_kv) * count, (kv + 1 - first_kv) * count):
+                weights[own].scale = _softmax(scores[own], cache, pages, kv, results[own, :width])
+        for own in range((last_kv - first_kv) * count):
+            round_to(weights[own].values, scores[own, : len(pages) * PAGE_TOKENS], weights[own].scale)
         if stop < end:
             upcoming = entry_of(cache, cache.keys, table[stop // PAGE_TOKENS], first_kv).address
         else:
@@ -139,8 +145,9 @@ def _scale_and_mask(scores: Array, query_sum: float, newest: int, cache: Cache, 
 
 
 @native
-def _softmax(scores: Array, peak: np.float32, cache: Cache, pages: Array, kv: int, weights: Any, result: Array) -> None:
-    """Round exp(score - peak) times each value's scale into `weights`."""
+def _softmax(scores: Array, cache: Cache, pages: Array, kv: int, result: Array) -> np.float32:
+    """Turn scores into exp(score - peak) times each value's scale. Returns the scale to round those with."""
+    peak = result[PEAK]
     sums = heaviest = weight_sums = shifts = splat(0)
     for page in range(len(pages)):
         scales, at = cache.scales[pages[page] * cache.page_stride + kv], page * PAGE_TOKENS
@@ -152,10 +159,9 @@ def _softmax(scores: Array, peak: np.float32, cache: Cache, pages: Array, kv: in
                 shifts = shifts + where(share, SMALLEST_SCALE, share * load(scales[VALUE + OFFSET], i))
             store(scores, at + i, weight)
             sums, heaviest, weight_sums = sums + share, maximum(heaviest, weight), weight_sums + weight
-    result[SHIFT], result[PEAK], result[SUM] = total(shifts), peak, total(sums)
-    scale = np.float32(max(largest(heaviest) / INT16_LIMIT, total(weight_sums) / WEIGHT_SUM_LIMIT, SMALLEST_SCALE))
-    round_to(weights.values, scores[: len(pages) * PAGE_TOKENS], scale)
-    weights.scale = scale
+    result[SHIFT], result[SUM] = total(shifts), total(sums)
+    by_heaviest, by_sum = largest(heaviest) / np.float32(INT16_LIMIT), total(weight_sums) / np.float32(WEIGHT_SUM_LIMIT)
+    return np.float32(max(by_heaviest, by_sum, np.float32(SMALLEST_SCALE)))
 
 
 @native
@@ -196,10 +202,12 @@ def finish(
     first_row, last_row = step.blocks[block]
     count, parts = (last_row - first_row) * heads.per_kv, step.partials_per_row[0]
     result = scratch.results[thread, 0, : partials.shape[2]]
+    first = first_row * heads.per_kv * parts
+    prefetch_all(partials[kv, first : first + parts * count])
     for query in range(count):
         _clear(result)
         for part in range(parts):
-            _fold(result, partials[kv, first_row * heads.per_kv * parts + part * count + query])
+            _fold(result, partials[kv, first + part * count + query])
         head = out[first_row + query // heads.per_kv, (kv * heads.per_kv + query % heads.per_kv) * heads.size :]
         shift, inverse = result[SHIFT], np.float32(1) / result[SUM]
         for i in range(heads.size):

@@ -12,6 +12,7 @@ from model_runner.cpu.jit import FOLDER, Array
 from model_runner.cpu.layout import Format
 from model_runner.cpu.restorer import Restorer
 from model_runner.cpu.tile import Tile
+from model_runner.cpu.winograd import WinogradTile
 from model_runner.disk_cache import kept
 
 
@@ -27,7 +28,7 @@ def restorer_address(instructions: InstructionSet, form: Format) -> int:
 
 
 def _heights(instructions: InstructionSet, form: Format) -> range:
-    return range(1, instructions.rows[form.bits < 16] + 1)
+    return range(1, (instructions.winograd_rows if form.crossed else instructions.rows[form.bits < 16]) + 1)
 
 
 @cache  # the engine owns the machine code
@@ -49,7 +50,7 @@ def format_module(instructions: InstructionSet, form: Format, machine: Any) -> A
     source = ir.Module()
     source.triple = machine.triple
     for rows in _heights(instructions, form):
-        Tile(source, instructions, form, rows).emit()
+        (WinogradTile if form.crossed else Tile)(source, instructions, form, rows).emit()
     if form.stepped:
         Restorer(source, instructions, form).emit()
     module = llvm.parse_assembly(str(source))

@@ -1,7 +1,7 @@
 """What differs from one processor to the next: the multiply instruction, and the tile that its registers hold."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -19,9 +19,12 @@ class InstructionSet:
     columns: int  # in a strip
     rows: tuple[int, int]  # of the tallest tile: for int16, and for codes that it must widen
     sums_per_word: int = 1
+    fetch_into: int = 2  # the level of cache, for weights; Zen 5 does better with the first
+    winograd_rows: int = 0  # of the tallest tile of winograd.py, where that pays
+    add: Callable[[Any, Any, Any], Any] = ir.IRBuilder.add  # of int16 pairs, for that tile
 
 
-# These two are written as assembly because LLVM improves on its own intrinsics for the worse: it regroups the additions
+# These three are written as assembly because LLVM improves on its own intrinsics for the worse: it regroups the additions
 # until registers run out, and for Intel's cores it splits the fused instruction in two, at half the speed.
 
 
@@ -39,12 +42,19 @@ def _multiply_then_add(b: Any, sums: Any, x: Any, w: Any) -> Any:
     return b.extract_value(both, 0)
 
 
+def _add_in_order(b: Any, x: Any, w: Any) -> Any:
+    return b.asm(ir.FunctionType(x.type, [x.type, w.type]), "vpaddw $2, $1, $0", "=v,v,v", [x, w], True)
+
+
 def _widening(b: Any, sums: Any, x: Any, w: Any) -> Any:
     return b.add(sums, b.mul(b.sext(x, sums.type), b.sext(w, sums.type)))
 
 
+_VNNI = InstructionSet("avx512-vnni", ("avx512bw", "avx512vnni"), _fused("vpdpwssd", "v"), 16, 64, (6, 6))
 INSTRUCTION_SETS = (  # the fastest first
-    InstructionSet("avx512-vnni", ("avx512bw", "avx512vnni"), _fused("vpdpwssd", "v"), 16, 64, (6, 6)),
+    # Only AMD's processors have SSE4a.
+    replace(_VNNI, name="avx512-zen", needs=(*_VNNI.needs, "sse4a"), fetch_into=1, winograd_rows=5, add=_add_in_order),
+    _VNNI,
     InstructionSet("avx512", ("avx512bw",), _multiply_then_add, 16, 64, (6, 6)),
     InstructionSet("avx-vnni", ("avxvnni", "fma"), _fused("{vex} vpdpwssd", "x"), 8, 16, (6, 6)),
     InstructionSet("avx2", ("avx2", "fma"), _multiply_then_add, 8, 16, (6, 5)),

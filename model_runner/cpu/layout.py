@@ -15,7 +15,8 @@ PIECE = np.dtype(
         ("total", np.float32),  # of a query's values, scaled
         ("sums", np.int32, SPAN // RUN),  # of each run
         ("double_sums", np.int32, SPAN // RUN),  # at an even place, of that run and the next
-        ("padding", np.int32, 14),  # to whole cache lines
+        ("crossing", np.int32),  # see winograd.py
+        ("padding", np.int32, 13),  # to whole cache lines
     ],
     align=True,
 )
@@ -40,6 +41,7 @@ class Format:
     group: int | None = None  # inputs of a column that share two 16-bit numbers, which are kept in one more stream
     # If so those are integers, and step * code - offset is an int16 weight. If not, a float scale and an integer zero.
     stepped: bool = False
+    crossed: bool = False  # int16 with its crossings, for the tile of winograd.py
 
     @property
     def fields(self) -> int:

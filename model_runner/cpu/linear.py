@@ -9,13 +9,12 @@ from model_runner.cpu.jit import Array, native
 from model_runner.cpu.layout import COPY_STREAM_STRIDE, RESULT_WIDTH, STREAMS
 from model_runner.cpu.machine import prefetch_all
 from model_runner.cpu.memory import by_thread
-from model_runner.cpu.products import Strips, multiply, restore_and_multiply, shifted
+from model_runner.cpu.products import Sharing, Strips, multiply, multiply_in_parts, shifted
 from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimum, store
 
 PANEL = 64  # the most columns in one item of work; every width is padded with zeros to a multiple
 BLOCK_ROWS = 96  # the most rows in one item of work
 TURNS_AHEAD = 4  # how far fetching runs ahead of a single pass
-RESTORING_ROWS_PER_BIT = 1.75  # with fewer rows, widening codes in every pass costs less than restoring them once
 WRITE, ADD, SILU, GELU_TANH = range(4)  # what is done with a product
 
 
@@ -27,8 +26,7 @@ class Matrix(NamedTuple):
     inputs: int
     tiles: Array
     stepped: int  # Numba cannot keep a bool in a kernel's record
-    restorer: int
-    restored_tiles: Array
+    sharing: Sharing
 
 
 class ProductScratch(NamedTuple):
@@ -81,9 +79,12 @@ def multiply_block(
     products = scratch.products[thread]
     prefetch_all(matrix.scales[column : column + columns])
     prefetch_all(matrix.bias[column : column + columns])
-    if matrix.stepped and last - first >= RESTORING_ROWS_PER_BIT * strips.bits:
-        tiles, copy = matrix.restored_tiles, scratch.copies[thread]
-        restore_and_multiply(matrix.restorer, tiles, x[first:last], strips, matrix.inputs, columns, copy, products)
+    start, width = (to, columns) if finish <= ADD else (to // 2, PANEL // 2)
+    for row in range(first, last):
+        prefetch_all(out[row, start : start + width])
+    if last - first >= matrix.sharing.least_rows:
+        copy = scratch.copies[thread]
+        multiply_in_parts(matrix.sharing, x[first:last], strips, strip, matrix.inputs, columns, copy, products)
     else:
         # One pass streams the weights. Several passes work on one strip while they fetch the next.
         single_pass = last - first <= len(matrix.tiles)
@@ -92,15 +93,15 @@ def multiply_block(
 
     for row in range(first, last):
         sums, result = products[row - first], out[row]
-        for i in range(0, columns if finish <= ADD else PANEL // 2, LANES):
+        for i in range(0, width, LANES):
             value = _scaled(matrix, sums, column, i)
             if finish == WRITE:
-                store(result, to + i, value)
+                store(result, start + i, value)
             elif finish == ADD:
-                store(result, to + i, load(result, to + i) + value)
+                store(result, start + i, load(result, start + i) + value)
             else:
                 up = _scaled(matrix, sums, column, i + PANEL // 2)
-                store(result, to // 2 + i, _activate(value, finish) * up)
+                store(result, start + i, _activate(value, finish) * up)
 
 
 @native

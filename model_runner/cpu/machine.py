@@ -49,8 +49,8 @@ def half_bits(typing: Any, value: Any) -> Any:
     return types.int16(types.float32), emit
 
 
-def emit_prefetch(builder: Any, line: Any) -> None:
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))  # read, into L2, data
+def emit_prefetch(builder: Any, line: Any, cache_level: int = 1) -> None:
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - cache_level), I32(1))  # to read, data
 
 
 @instruction

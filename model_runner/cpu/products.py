@@ -7,12 +7,14 @@ import numpy as np
 
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.layout import COPY_STREAM_STRIDE, COPY_WEIGHTS, RESULT_WIDTH, RUN, SPAN, STREAMS
-from model_runner.cpu.machine import address_of, call, int16_pointer
+from model_runner.cpu.machine import address_of, call, int16_pointer, prefetch_all
 from model_runner.cpu.simd import LANES, absolute, fma, largest, load, maximum, splat, store, total
+from model_runner.cpu.winograd import crossing
 
 INT16_LIMIT = 32767
+PEAK_LIMIT = INT16_LIMIT // 2  # winograd.py adds an input to a weight
 # A dot product is at most the product of the two lengths, so vectors no longer than this cannot overflow int32.
-# Scaling by length instead of by the largest value leaves about 13 bits for a typical value, and 15 for an outlier.
+# Scaling by length instead of by the largest value leaves about 13 bits for a typical value, and 14 for an outlier.
 LENGTH_LIMIT = 46300
 SMALLEST_SCALE = 1e-30
 STEP_MARGIN = 1.04  # on a unit: rounding to codes, or their steps to integers, lengthens a vector by less than this
@@ -26,7 +28,7 @@ def safe_scale(x: Array) -> np.float32:
     for i in range(0, len(x), LANES):
         value = load(x, i)
         peak, squares = maximum(peak, absolute(value)), fma(value, value, squares)
-    return np.float32(max(largest(peak) / INT16_LIMIT, math.sqrt(total(squares)) / LENGTH_LIMIT, SMALLEST_SCALE))
+    return np.float32(max(largest(peak) / PEAK_LIMIT, math.sqrt(total(squares)) / LENGTH_LIMIT, SMALLEST_SCALE))
 
 
 @native
@@ -47,10 +49,16 @@ def round_to(out: Array, x: Array, scale: np.float32) -> None:
 
 @native
 def to_pieces(out: Array, row: int, x: Array) -> None:
+    """Each stage takes all the pieces, so that the processor can overlap their long chains of dependent steps."""
+    prefetch_all(out[row])
+    for first in range(0, len(x), SPAN):
+        out[row, first // SPAN].scale = safe_scale(x[first : first + SPAN])
+    for first in range(0, len(x), SPAN):
+        piece = out[row, first // SPAN]
+        round_to(piece.values, x[first : first + SPAN], piece.scale)
     for first in range(0, len(x), SPAN):
         piece, part = out[row, first // SPAN], x[first : first + SPAN]
-        piece.scale = safe_scale(part)
-        round_to(piece.values, part, piece.scale)
+        piece.crossing = crossing(piece.values[: len(part)])
         for i in range(0, len(part), RUN):
             # Summed after rounding, so that a zero point takes away exactly what it added to the product.
             piece.sums[i // RUN] = total(load(piece.values, i) + load(piece.values, i + LANES))
@@ -68,6 +76,15 @@ class Strips(NamedTuple):
     stream_stride: int
     groups: int  # the address of int16 [strip, group, step or offset, column], in formats that have them
     groups_stride: int
+
+
+class Sharing(NamedTuple):
+    """How many rows share a matrix's weights."""
+
+    least_rows: int
+    tiles: Array
+    restorer: int  # for codes
+    crossings: Array  # int32 [strip, piece, column], with no pieces unless the tiles need them
 
 
 def strips_of(words: Array, bits: int, groups: Array | None = None) -> Strips:
@@ -143,21 +160,27 @@ def multiply(
 
 
 @native
-def restore_and_multiply(
-    restorer: int, tiles: Array, x: Array, strips: Strips, inputs: int, columns: int, copy: Array, out: Array
+def multiply_in_parts(
+    sharing: Sharing, x: Array, strips: Strips, strip: int, inputs: int, columns: int, copy: Array, out: Array
 ) -> None:
-    """The same bits as `multiply` gives for these codes, from tiles of int16, which need not widen them again."""
-    restored = Strips(address_of(copy), strips.width, 16, 0, COPY_STREAM_STRIDE, 0, 0)
+    """The bits of `multiply`, for many rows. All use a part of a strip while it is in the first cache, as int16."""
     most, group_bytes = COPY_WEIGHTS // strips.width, strips.groups_stride * SPAN // inputs
-    turn_bytes = strips.width * strips.bits // 4  # of each stream of codes, for a turn of int16
-    codes = strips.address  # strips lie end to end
-    for strip in range(columns // strips.width):
+    turn_bytes = strips.width * strips.bits // 4  # of each stream, for a turn of int16
+    words = strips.address  # strips lie end to end
+    for index in range(columns // strips.width):
         for first in range(0, inputs, most):
-            count, groups = min(most, inputs - first), strips.groups + strip * strips.groups_stride
-            call(restorer, (codes, strips.stream_stride, groups + first // SPAN * group_bytes, count, restored.address))
-            codes += count // (2 * STREAMS) * turn_bytes
-            fetch = codes, strips.stream_stride, turn_bytes
-            _cover(tiles, x, first, restored, count, strips.width, out[0, strip * strips.width :], fetch)
+            count, address, stride = min(most, inputs - first), words, strips.stream_stride
+            if strips.bits < 16:
+                groups = strips.groups + index * strips.groups_stride + first // SPAN * group_bytes
+                address, stride = address_of(copy), COPY_STREAM_STRIDE
+                call(sharing.restorer, (words, strips.stream_stride, groups, count, address))
+            crossings = address_of(sharing.crossings[strip + index, first // SPAN :])
+            words += count // (2 * STREAMS) * turn_bytes
+            part, fetch = (
+                Strips(address, strips.width, 16, 0, stride, crossings, 0),
+                (words, strips.stream_stride, turn_bytes),
+            )
+            _cover(sharing.tiles, x, first, part, count, strips.width, out[0, index * strips.width :], fetch)
 
 
 @native

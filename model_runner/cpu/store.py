@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
+from model_runner.cpu.machine import prefetch_all
 from model_runner.cpu.products import SMALLEST_SCALE, Strips, put_column, put_input, round_to, safe_scale, shifted
 from model_runner.cpu.rowwise import normalize
 from model_runner.cpu.simd import LANES, LOG2_E, absolute, largest, load, maximum, splat
@@ -67,13 +68,16 @@ def rotate_and_store(
 ) -> None:
     block, kv = divmod(item, heads.kv)
     head, codes = scratch[0][thread, 0], scratch[1][thread, 0]
-    for row in range(step.blocks[block, 0], step.blocks[block, 1]):
+    first, last = step.blocks[block]
+    for row in range(first, last):
+        for member in range(heads.per_kv + 2):
+            prefetch_all(qkv[row, _head_start(heads, kv, member) :][: heads.size])
+    for row in range(first, last):
         position = step.positions[row]
         page, place = cache.page_table[step.slots[row], position // PAGE_TOKENS], position % PAGE_TOKENS
         for member in range(heads.per_kv + 2):
             part = member - heads.per_kv  # below zero a query, then KEY and VALUE
-            index = kv * heads.per_kv + member if part < 0 else heads.kv * member + kv
-            source = qkv[row, index * heads.size :]
+            source = qkv[row, _head_start(heads, kv, member) :]
             for i in range(heads.size):
                 head[i] = source[i]
             if part != VALUE and len(gains):
@@ -95,6 +99,11 @@ def rotate_and_store(
                 put_column(entry_of(cache, cache.keys, page, kv), place, codes)
             else:
                 put_input(entry_of(cache, cache.values, page, kv), place, codes)
+
+
+@native
+def _head_start(heads: Heads, kv: int, member: int) -> int:
+    return heads.size * (kv * heads.per_kv + member if member < heads.per_kv else heads.kv * member + kv)
 
 
 @native

@@ -48,4 +48,4 @@ class StripReader(Emitter):
 
     def fetch_turn(self, *address: Any) -> None:
         for line in range(0, self.turn_bytes, CACHE_LINE):
-            emit_prefetch(self.b, self.pointer(I64, *address, line))
+            emit_prefetch(self.b, self.pointer(I64, *address, line), self.instructions.fetch_into)

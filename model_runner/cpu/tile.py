@@ -23,6 +23,8 @@ Sums = dict[tuple[int, int, int], Any]  # registers, by row, vector and shift
 
 
 class Tile(StripReader):
+    turns = 1  # that the innermost loop takes at once
+
     def __init__(self, module: Any, instructions: InstructionSet, form: Format, rows: int) -> None:
         super().__init__(module, f"tile{rows}", 8, instructions, form)
         self.rows, self.cells = rows, [(row, vector) for vector in range(self.vectors) for row in range(rows)]
@@ -46,15 +48,17 @@ class Tile(StripReader):
         with self.repeat(self.inputs, SPAN) as left:
             piece, count = self.advance(self.x, PIECE.itemsize), call_llvm(b, "llvm.smin.i64", I64, left, I64(SPAN))
             values = self.variable(b.add(piece, b.shl(b.urem(self.skipped, I64(SPAN)), I64(1))))
-            if not self.form.group:
-                sums = self._sum(values, count)
-                self._add_out(piece, (b.sitofp(self._total(sums, *cell), self.floats) for cell in self.cells))
-            elif self.form.stepped:
-                self._add_out(piece, self._stepped_sums(piece, values, count))
-            else:
+            if self.form.group and not self.form.stepped:
                 for sums, run, group in self._groups(piece, values, count):
                     self._add_out(piece, self._scaled_sums(sums, run, group))
+            else:
+                summing = self._stepped_sums if self.form.stepped else self._piece_sums
+                self._add_out(piece, summing(piece, values, count))
         b.ret_void()
+
+    def _piece_sums(self, piece: Any, values: Any, count: Any) -> Iterator[Any]:
+        sums = self._sum(values, count)
+        return (self.b.sitofp(self._total(sums, *cell), self.floats) for cell in self.cells)
 
     def _stepped_sums(self, piece: Any, values: Any, count: Any) -> Iterator[Any]:
         """Exactly those that the restored weights would give. Parts may wrap around, but the whole fits."""
@@ -89,7 +93,7 @@ class Tile(StripReader):
     def _sum(self, values: Any, count: Any) -> Sums:
         zero = ir.VectorType(I32, self.lanes * self.instructions.sums_per_word)(None)
         cells = product(range(self.rows), range(self.vectors), set(self.shifts))
-        sums, step = {cell: self.variable(zero) for cell in cells}, self.form.inputs_per_turn
+        sums, step = {cell: self.variable(zero) for cell in cells}, self.turns * self.form.inputs_per_turn
         with self.repeat(count, step):
             self._turn(sums, self.advance(values, 2 * step))
         return sums

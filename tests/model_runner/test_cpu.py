@@ -27,7 +27,8 @@ from tests.model_runner import harness
 MODEL = harness.architecture(hidden=320, head_size=80, attention_scale=0.2)
 PROMPTS = [harness.random_tokens(length) for length in (300, 2, 3, 4, 5, 6)]
 # Any processor can run AVX-512's strips and tiles, which also decide how heads are padded, in plain vector code.
-WIDE = replace(INSTRUCTION_SETS[-1], name="wide", lanes=16, rows=(6, 6), columns=64)
+WIDE = replace(INSTRUCTION_SETS[-1], name="wide", lanes=16, rows=(6, 6), columns=64, winograd_rows=5)
+FORMATS = [Format(16), Format(16, crossed=True), Format(8, 64), Format(8, 64, True), Format(4, 32, True)]
 
 
 @pytest.mark.parametrize("instructions", [*host_instruction_sets(), WIDE], ids=lambda i: i.name)
@@ -45,14 +46,14 @@ def test_every_instruction_set_gives_the_same_bits(instructions, flags, monkeypa
 @pytest.mark.parametrize(
     ("name", "triple", "processor", "instruction"),
     [
-        ("avx512-vnni", "x86_64-linux-gnu", "znver5", "vpdpwssd"),
+        ("avx512-zen", "x86_64-linux-gnu", "znver4", "vpdpwssd"),
         ("avx512-vnni", "x86_64-linux-gnu", "sapphirerapids", "vpdpwssd"),
         ("avx512", "x86_64-linux-gnu", "skylake-avx512", "vpmaddwd"),
         ("avx-vnni", "x86_64-linux-gnu", "alderlake", "vpdpwssd"),
         ("avx2", "x86_64-linux-gnu", "znver3", "vpmaddwd"),
     ],
 )
-@pytest.mark.parametrize("form", [Format(16), Format(8, 64), Format(8, 64, True), Format(4, 32, True)], ids=str)
+@pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_tiles_for_other_processors_keep_their_sums_in_registers(form, name, triple, processor, instruction):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -62,6 +63,7 @@ def test_tiles_for_other_processors_keep_their_sums_in_registers(form, name, tri
     except RuntimeError:
         pytest.skip("this build of LLVM has no x86 target")
     [instructions] = [candidate for candidate in INSTRUCTION_SETS if candidate.name == name]
+    form = replace(form, crossed=form.crossed and instructions.winograd_rows > 0)
     machine.set_asm_verbosity(True)
     assembly = machine.emit_assembly(generated.format_module(instructions, form, machine))
     assert set(re.findall("vpdpwssd|vpmaddwd", assembly)) == {instruction}

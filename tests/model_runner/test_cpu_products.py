@@ -1,4 +1,6 @@
-"""Products of quantised weights on the cpu back end, with values that a random model would not have."""
+"""Products on the cpu back end, with values that a random model would not have."""
+
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from model_runner.cpu.instructions import host_instruction_sets
 from model_runner.cpu.layout import PIECE, SPAN
 from model_runner.cpu.memory import padded, zeros
 from model_runner.cpu.packing import Packer
+from model_runner.cpu.winograd import APART
 from model_runner.cpu.workers import Items, Program, shared_workers
 from model_runner.rounding import quantize
 from model_runner.weights import Weights
@@ -27,6 +30,8 @@ def awkward_rows(seed):
     rows[16:20, ::64] = 500  # the longest steps for their length
     rows[20:24, 70] = -3000
     rows[24:28, :300] = 0
+    rows[28:32, 3] = rows[28:32, 3 + APART] = torch.tensor([900.0, -900, 4000, -4000])  # Winograd's tile adds these
+    rows[32, 3], rows[33, 3 + APART] = 9000, 9000
     return rows * torch.logspace(-4, -1, 40)[torch.randperm(40, generator=generator), None]
 
 
@@ -57,12 +62,14 @@ def multiply(matrix, x, blocks):
 
 
 @pytest.mark.parametrize("instructions", [*host_instruction_sets(), WIDE], ids=lambda i: i.name)
-@pytest.mark.parametrize("scheme", [(bits, group) for bits in (8, 4) for group in (None, 128, INPUTS)], ids=str)
+@pytest.mark.parametrize("scheme", [(16, None), *product((8, 4), (None, 128, INPUTS))], ids=str)
 @pytest.mark.parametrize("seed", range(2))
 def test_any_number_of_rows_gives_the_same_right_product(instructions, scheme, seed):
     x = awkward_rows(seed)  # the weights too: each row then meets itself, in the largest sum that its length allows
     bits, group = scheme
-    weights = from_a_checkpoint(x, bits, group) if group else quantize(Weights(x), f"int{bits}", None, 1)
+    weights = from_a_checkpoint(x, bits, group) if group else Weights(x)
+    if bits < 16 and not group:
+        weights = quantize(weights, f"int{bits}", None, 1)
     packer = Packer(instructions, 1)
     matrix = packer.pack(weights)
     together, *others = (multiply(matrix, x, blocks) for blocks in (1, 3, 4, 7, 14, 40))
