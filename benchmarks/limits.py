@@ -55,13 +55,15 @@ def measure_machine() -> Machine:
     parts = 64 * threads
     data = zeros(STREAMS, parts, READ_BYTES // 4 // STREAMS // parts // LANES * LANES, huge_pages=True)
     data[:] = 1
-    tiles, width, random = tile_addresses(instructions, Format(16)), instructions.columns, np.random.default_rng(0)
+    tiles = tile_addresses(instructions, Format(16, crossed=instructions.winograd_rows > 0))
+    width, random = instructions.columns, np.random.default_rng(0)
     x = zeros(len(tiles), dtype=PIECE)
     x["values"], x["scale"] = random.integers(-2000, 2000, x["values"].shape), 1
     words = zeros(STREAMS, 1, SPAN // 2 // STREAMS, width, dtype=np.int32)
     words[:] = random.integers(0, 2000, words.shape) * 65537
     out = zeros(threads, len(tiles), RESULT_WIDTH)
-    operands = tiles, x, strips_of(words, 16), out
+    crossings = zeros(1, 1, width, dtype=np.int32)
+    operands = tiles, x, strips_of(words, 16, crossings), out
     return Machine(
         data.nbytes / _best_seconds(threads, _read, parts, data, out),
         parts * REPEATS * x["values"].size * width / _best_seconds(threads, _multiply, parts, *operands),

@@ -24,7 +24,7 @@ class InstructionSet:
     add: Callable[[Any, Any, Any], Any] = ir.IRBuilder.add  # of int16 pairs, for that tile
 
 
-# These three are written as assembly because LLVM improves on its own intrinsics for the worse: it regroups the additions
+# These are written as assembly because LLVM improves on its own intrinsics for the worse: it regroups the additions
 # until registers run out, and for Intel's cores it splits the fused instruction in two, at half the speed.
 
 

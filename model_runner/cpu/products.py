@@ -12,9 +12,9 @@ from model_runner.cpu.simd import LANES, absolute, fma, largest, load, maximum, 
 from model_runner.cpu.winograd import crossing
 
 INT16_LIMIT = 32767
-PEAK_LIMIT = INT16_LIMIT // 2  # winograd.py adds an input to a weight
+PEAK_LIMIT = INT16_LIMIT // 2  # in linear layers, where winograd.py adds an input to a weight
 # A dot product is at most the product of the two lengths, so vectors no longer than this cannot overflow int32.
-# Scaling by length instead of by the largest value leaves about 13 bits for a typical value, and 14 for an outlier.
+# Scaling by length instead of by the largest value leaves about 13 bits for a typical value, and more for an outlier.
 LENGTH_LIMIT = 46300
 SMALLEST_SCALE = 1e-30
 STEP_MARGIN = 1.04  # on a unit: rounding to codes, or their steps to integers, lengthens a vector by less than this
@@ -23,12 +23,12 @@ Fetch = tuple[int, int, int]  # an address, its stream stride, and how much of e
 
 
 @native
-def safe_scale(x: Array) -> np.float32:
+def safe_scale(x: Array, peak_limit: int) -> np.float32:
     peak = squares = splat(0)
     for i in range(0, len(x), LANES):
         value = load(x, i)
         peak, squares = maximum(peak, absolute(value)), fma(value, value, squares)
-    return np.float32(max(largest(peak) / PEAK_LIMIT, math.sqrt(total(squares)) / LENGTH_LIMIT, SMALLEST_SCALE))
+    return np.float32(max(largest(peak) / peak_limit, math.sqrt(total(squares)) / LENGTH_LIMIT, SMALLEST_SCALE))
 
 
 @native
@@ -36,7 +36,7 @@ def safe_unit(weights: Array) -> np.float32:
     """One scale for a whole column of weights."""
     unit = np.float32(0)
     for start in range(0, len(weights), SPAN):
-        unit = max(unit, safe_scale(weights[start : start + SPAN]))
+        unit = max(unit, safe_scale(weights[start : start + SPAN], PEAK_LIMIT))
     return unit
 
 
@@ -52,7 +52,7 @@ def to_pieces(out: Array, row: int, x: Array) -> None:
     """Each stage takes all the pieces, so that the processor can overlap their long chains of dependent steps."""
     prefetch_all(out[row])
     for first in range(0, len(x), SPAN):
-        out[row, first // SPAN].scale = safe_scale(x[first : first + SPAN])
+        out[row, first // SPAN].scale = safe_scale(x[first : first + SPAN], PEAK_LIMIT)
     for first in range(0, len(x), SPAN):
         piece = out[row, first // SPAN]
         round_to(piece.values, x[first : first + SPAN], piece.scale)

@@ -7,7 +7,16 @@ import numpy as np
 
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.machine import prefetch_all
-from model_runner.cpu.products import SMALLEST_SCALE, Strips, put_column, put_input, round_to, safe_scale, shifted
+from model_runner.cpu.products import (
+    INT16_LIMIT,
+    SMALLEST_SCALE,
+    Strips,
+    put_column,
+    put_input,
+    round_to,
+    safe_scale,
+    shifted,
+)
 from model_runner.cpu.rowwise import normalize
 from model_runner.cpu.simd import LANES, LOG2_E, absolute, largest, load, maximum, splat
 from scheduler.plan import PAGE_TOKENS
@@ -90,7 +99,7 @@ def rotate_and_store(
                 continue
             scales = cache.scales[page * cache.page_stride + kv]
             if cache.keys.bits == 16:
-                scales[part, place] = scale = safe_scale(head) if part == KEY else _value_scale(head)
+                scales[part, place] = scale = safe_scale(head, INT16_LIMIT) if part == KEY else _value_scale(head)
                 round_to(codes, head, scale)
             else:
                 narrowed = _narrow(head[: heads.size], cache.keys.bits, heads.coverage, codes)
@@ -127,7 +136,7 @@ def hadamard(head: Array, size: int) -> None:
 @native
 def _keep_query(head: Array, score_scale: float, piece: Any) -> None:
     """Its scale gives scores in units of log 2."""
-    scale, values, total = safe_scale(head), piece.values, 0
+    scale, values, total = safe_scale(head, INT16_LIMIT), piece.values, 0
     round_to(values, head, scale)
     for i in range(len(head)):
         total += values[i]
