@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.client import Figures
 from model_runner import host
 from model_runner.architecture import Architecture
-from model_runner.cpu.generated import tile_addresses
+from model_runner.cpu.generated import shared_code
 from model_runner.cpu.instructions import host_instruction_sets
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.layout import PIECE, RESULT_WIDTH, SPAN, STREAMS, Format
@@ -55,7 +55,7 @@ def measure_machine() -> Machine:
     parts = 64 * threads
     data = zeros(STREAMS, parts, READ_BYTES // 4 // STREAMS // parts // LANES * LANES, huge_pages=True)
     data[:] = 1
-    tiles = tile_addresses(instructions, Format(16, crossed=instructions.winograd_rows > 0))
+    tiles = shared_code(instructions, Format(16)).tiles
     width, random = instructions.columns, np.random.default_rng(0)
     x = zeros(len(tiles), dtype=PIECE)
     x["values"], x["scale"] = random.integers(-2000, 2000, x["values"].shape), 1
@@ -94,4 +94,4 @@ def _read(item: int, thread: int, data: Array, out: Array) -> None:
 @native
 def _multiply(item: int, thread: int, tiles: Array, x: Array, strips: Strips, out: Array) -> None:
     for _ in range(REPEATS):
-        multiply(tiles, x, 0, strips, SPAN, strips.width, out[thread], strips.address)
+        multiply(tiles, 0, x, 0, strips, SPAN, strips.width, out[thread], strips.address)

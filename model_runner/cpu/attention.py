@@ -15,10 +15,13 @@ from model_runner.cpu.products import INT16_LIMIT, SMALLEST_SCALE, Strips, multi
 from model_runner.cpu.simd import LANES, exp2, fma, lane_numbers, largest, load, maximum, splat, store, total
 from model_runner.cpu.simd import where_at_least as where
 from model_runner.cpu.store import KEY, OFFSET, VALUE, VALUE_LIMIT, Cache, Heads, Step, entry_of, hadamard
+from model_runner.cpu.winograd import crossing
 from scheduler.plan import PAGE_TOKENS
 
 SPLIT = SPAN  # a query's weights for a split are one piece
-WEIGHT_SUM_LIMIT = 2**31 // VALUE_LIMIT - SPLIT  # so that a weighted sum of values fits int32
+CROSSED_QUERIES = 16  # from here on, the tile of winograd.py repays its crossings
+WEIGHT_LIMIT = INT16_LIMIT - VALUE_LIMIT  # that tile adds a value to a weight
+WEIGHT_SUM_LIMIT = 2**31 // VALUE_LIMIT - PAGE_TOKENS  # so that a weighted sum of a page's values fits int32
 # A partial result is the weighted values, then padding, then the weighted offsets, the top score and the weights' sum.
 SHIFT, PEAK, SUM = -3, -2, -1
 
@@ -78,6 +81,9 @@ def attend(
                 weights[own].scale = _softmax(scores[own], cache, pages, kv, results[own, :width])
         for own in range((last_kv - first_kv) * count):
             round_to(weights[own].values, scores[own, : len(pages) * PAGE_TOKENS], weights[own].scale)
+        for own in range((last_kv - first_kv) * count if _crossed(cache, count) else 0):
+            for page in range(len(pages)):
+                weights[own].crossings[page] = crossing(weights[own].values[page * PAGE_TOKENS :][:PAGE_TOKENS])
         if stop < end:
             upcoming = entry_of(cache, cache.keys, table[stop // PAGE_TOKENS], first_kv).address
         else:
@@ -114,6 +120,19 @@ def _after(cache: Cache, strips: Strips, split: Split, page: int, kv: int, at_th
 
 
 @native
+def _crossed(cache: Cache, queries: int) -> bool:
+    return queries >= CROSSED_QUERIES and cache.keys.bits == 16 and cache.shared.crosser != 0
+
+
+@native
+def _multiply(
+    cache: Cache, x: Array, skipped: int, strips: Strips, inputs: int, columns: int, out: Array, upcoming: int
+) -> None:
+    tiles, crosser = (cache.shared.tiles, cache.shared.crosser) if _crossed(cache, len(x)) else (cache.tiles, 0)
+    multiply(tiles, crosser, x, skipped, strips, inputs, columns, out, upcoming)
+
+
+@native
 def _score(x: Array, size: int, cache: Cache, split: Split, scores: Array) -> None:
     first_values = entry_of(cache, cache.values, split.pages[0], split.first_kv).address
     for i, page in enumerate(split.pages):
@@ -122,7 +141,7 @@ def _score(x: Array, size: int, cache: Cache, split: Split, scores: Array) -> No
             prefetch_all(cache.scales[page * cache.page_stride + kv])
             keys, out = entry_of(cache, cache.keys, page, kv), scores[(kv - split.first_kv) * x.shape[1], at:]
             upcoming = _after(cache, cache.keys, split, i, kv, first_values)
-            multiply(cache.tiles, x[kv], 0, keys, size, min(PAGE_TOKENS, split.tokens - at), out, upcoming)
+            _multiply(cache, x[kv], 0, keys, size, min(PAGE_TOKENS, split.tokens - at), out, upcoming)
 
 
 @native
@@ -151,6 +170,7 @@ def _softmax(scores: Array, cache: Cache, pages: Array, kv: int, result: Array) 
     sums = heaviest = weight_sums = shifts = splat(0)
     for page in range(len(pages)):
         scales, at = cache.scales[pages[page] * cache.page_stride + kv], page * PAGE_TOKENS
+        of_page = splat(0)
         for i in range(0, PAGE_TOKENS, LANES):
             share = exp2(load(scores, at + i) - peak)
             # An unused place may hold any scale, and zero times infinity is not zero.
@@ -158,9 +178,13 @@ def _softmax(scores: Array, cache: Cache, pages: Array, kv: int, result: Array) 
             if cache.keys.bits < 16:
                 shifts = shifts + where(share, SMALLEST_SCALE, share * load(scales[VALUE + OFFSET], i))
             store(scores, at + i, weight)
-            sums, heaviest, weight_sums = sums + share, maximum(heaviest, weight), weight_sums + weight
+            sums, heaviest, of_page = sums + share, maximum(heaviest, weight), of_page + weight
+        weight_sums = maximum(weight_sums, of_page)  # their total is at least any page's
     result[SHIFT], result[SUM] = total(shifts), total(sums)
-    by_heaviest, by_sum = largest(heaviest) / np.float32(INT16_LIMIT), total(weight_sums) / np.float32(WEIGHT_SUM_LIMIT)
+    by_heaviest, by_sum = (
+        largest(heaviest) / np.float32(WEIGHT_LIMIT),
+        total(weight_sums) / np.float32(WEIGHT_SUM_LIMIT),
+    )
     return np.float32(max(by_heaviest, by_sum, np.float32(SMALLEST_SCALE)))
 
 
@@ -173,7 +197,7 @@ def _weigh_values(
         for kv in range(split.first_kv, split.last_kv):
             values, own = entry_of(cache, cache.values, page, kv), (kv - split.first_kv) * count
             upcoming = _after(cache, cache.values, split, i, kv, afterwards)
-            multiply(cache.tiles, weights[own : own + count], at, values, tokens, size, results[own], upcoming)
+            _multiply(cache, weights[own : own + count], at, values, tokens, size, results[own], upcoming)
 
 
 @native

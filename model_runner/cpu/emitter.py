@@ -10,6 +10,14 @@ from numba.core import cgutils
 I16, I32, I64, F16, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.HalfType(), ir.FloatType()
 
 
+def emit_stack_room(builder: Any, size: int) -> Any:
+    """The address of that many bytes, on whole cache lines."""
+    with builder.goto_entry_block():
+        room = builder.alloca(ir.IntType(8), size)
+    room.align = 64
+    return builder.ptrtoint(room, I64)
+
+
 class Emitter:
     def __init__(self, module: Any, name: str, arguments: int) -> None:
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * arguments), name)
@@ -32,13 +40,6 @@ class Emitter:
 
     def variable(self, value: Any) -> Any:
         return cgutils.alloca_once_value(self.b, value)
-
-    def stack_room(self, size: int) -> Any:
-        """The address of that many bytes, on whole cache lines."""
-        with self.b.goto_entry_block():
-            room = self.b.alloca(ir.IntType(8), size)
-        room.align = 64
-        return self.b.ptrtoint(room, I64)
 
     def advance(self, cursor: Any, step: Any) -> Any:
         """Returns the value before, through an empty instruction, or LLVM would make a cursor for each address."""

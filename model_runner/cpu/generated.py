@@ -10,9 +10,10 @@ from llvmlite import ir
 from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.jit import FOLDER, Array
 from model_runner.cpu.layout import Format
+from model_runner.cpu.products import SharedCode
 from model_runner.cpu.restorer import Restorer
 from model_runner.cpu.tile import Tile
-from model_runner.cpu.winograd import WinogradTile
+from model_runner.cpu.winograd import Crosser, WinogradTile
 from model_runner.disk_cache import kept
 
 
@@ -22,9 +23,11 @@ def tile_addresses(instructions: InstructionSet, form: Format) -> Array:
     return np.array([address(f"tile{rows}") for rows in _heights(instructions, form)], np.int64)
 
 
-def restorer_address(instructions: InstructionSet, form: Format) -> int:
-    """Zero for a format that has none."""
-    return int(_engine(instructions, form).get_function_address("restore")) if form.stepped else 0
+def shared_code(instructions: InstructionSet, form: Format) -> SharedCode:
+    crossed = Format(16, crossed=instructions.winograd_rows > 0)
+    restorer = _engine(instructions, form).get_function_address("restore") if form.stepped else 0
+    crosser = _engine(instructions, crossed).get_function_address("cross") if crossed.crossed else 0
+    return SharedCode(tile_addresses(instructions, crossed), restorer, crosser)
 
 
 def _heights(instructions: InstructionSet, form: Format) -> range:
@@ -53,6 +56,8 @@ def format_module(instructions: InstructionSet, form: Format, machine: Any) -> A
         (WinogradTile if form.crossed else Tile)(source, instructions, form, rows).emit()
     if form.stepped:
         Restorer(source, instructions, form).emit()
+    if form.crossed:
+        Crosser(source, instructions, form).emit()
     module = llvm.parse_assembly(str(source))
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()  # variables become registers; the loops are already as they should be

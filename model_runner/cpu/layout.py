@@ -15,8 +15,8 @@ PIECE = np.dtype(
         ("total", np.float32),  # of a query's values, scaled
         ("sums", np.int32, SPAN // RUN),  # of each run
         ("double_sums", np.int32, SPAN // RUN),  # at an even place, of that run and the next
-        ("crossing", np.int32),  # see winograd.py
-        ("padding", np.int32, 13),  # to whole cache lines
+        ("crossings", np.int32, SPAN // 64),  # see winograd.py; for a product that skips 0, 64, ... inputs
+        ("padding", np.int32, 10),  # to whole cache lines
     ],
     align=True,
 )
@@ -41,7 +41,7 @@ class Format:
     group: int | None = None  # inputs of a column that share two 16-bit numbers, which are kept in one more stream
     # If so those are integers, and step * code - offset is an int16 weight. If not, a float scale and an integer zero.
     stepped: bool = False
-    crossed: bool = False  # int16 with its crossings, for the tile of winograd.py
+    crossed: bool = False  # int16, for the tile of winograd.py
 
     @property
     def fields(self) -> int:

@@ -9,7 +9,7 @@ from model_runner.cpu.jit import Array, native
 from model_runner.cpu.layout import COPY_STREAM_STRIDE, RESULT_WIDTH, STREAMS
 from model_runner.cpu.machine import prefetch_all
 from model_runner.cpu.memory import by_thread
-from model_runner.cpu.products import Sharing, Strips, multiply, multiply_in_parts, shifted
+from model_runner.cpu.products import SharedCode, Strips, multiply, multiply_in_parts, shifted
 from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimum, store
 
 PANEL = 64  # the most columns in one item of work; every width is padded with zeros to a multiple
@@ -26,7 +26,8 @@ class Matrix(NamedTuple):
     inputs: int
     tiles: Array
     stepped: int  # Numba cannot keep a bool in a kernel's record
-    sharing: Sharing
+    shared_from: int  # rows
+    shared: SharedCode
 
 
 class ProductScratch(NamedTuple):
@@ -82,14 +83,14 @@ def multiply_block(
     start, width = (to, columns) if finish <= ADD else (to // 2, PANEL // 2)
     for row in range(first, last):
         prefetch_all(out[row, start : start + width])
-    if last - first >= matrix.sharing.least_rows:
+    if last - first >= matrix.shared_from:
         copy = scratch.copies[thread]
-        multiply_in_parts(matrix.sharing, x[first:last], strips, strip, matrix.inputs, columns, copy, products)
+        multiply_in_parts(matrix.shared, x[first:last], strips, matrix.inputs, columns, copy, products)
     else:
         # One pass streams the weights. Several passes work on one strip while they fetch the next.
         single_pass = last - first <= len(matrix.tiles)
         upcoming = strips.address + (TURNS_AHEAD * 4 * strips.width if single_pass else strips.strip_stride)
-        multiply(matrix.tiles, x[first:last], 0, strips, matrix.inputs, columns, products, upcoming)
+        multiply(matrix.tiles, 0, x[first:last], 0, strips, matrix.inputs, columns, products, upcoming)
 
     for row in range(first, last):
         sums, result = products[row - first], out[row]

@@ -4,17 +4,16 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import pad
 
-from model_runner.cpu.generated import restorer_address, tile_addresses
+from model_runner.cpu.generated import shared_code, tile_addresses
 from model_runner.cpu.instructions import InstructionSet
-from model_runner.cpu.jit import Array, native, standalone
-from model_runner.cpu.layout import SPAN, STREAMS, Format
+from model_runner.cpu.jit import Array, standalone
+from model_runner.cpu.layout import STREAMS, Format
 from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Matrix
 from model_runner.cpu.memory import Arena, padded
 from model_runner.cpu.products import (
     PEAK_LIMIT,
     SMALLEST_SCALE,
     STEP_MARGIN,
-    Sharing,
     put_column,
     round_to,
     safe_unit,
@@ -31,13 +30,13 @@ from model_runner.cpu.simd import (
     store,
     where_at_least,
 )
-from model_runner.cpu.winograd import crossing
 from model_runner.parallel import in_parallel
 from model_runner.rounding import GROUPS
 from model_runner.weights import Weights, row_parts
 
 SCALE_BOOST = 256  # keeps small scales out of float16's subnormal range
-RESTORING_ROWS = {8: 14, 4: 7}  # with fewer rows, widening codes in every pass costs less than restoring them once
+# The fewest rows that take a strip in parts. With fewer, one pass does, or widening codes in each pass costs less.
+SHARED_FROM = {16: 7, 8: 14, 4: 7}
 
 
 class Packer:
@@ -60,20 +59,9 @@ class Packer:
         )
         scales, bias = self._arena.zeros(2, columns, dtype=np.float32)
         strips, tiles = strips_of(words, form.bits, groups), tile_addresses(self._instructions, form)
-        sharing = self._sharing(form, columns // width, inputs)
-        return Matrix(strips, groups, scales, bias, inputs, tiles, int(form.stepped), sharing)
-
-    def _sharing(self, form: Format, strips: int, inputs: int) -> Sharing:
-        instructions, shared = self._instructions, Format(16, crossed=self._instructions.winograd_rows > 0)
-        if form.bits == 16:
-            least_rows = instructions.rows[0] + 1
-        else:
-            least_rows = RESTORING_ROWS[form.bits] if form.stepped else BLOCK_ROWS + 1
-        pieces = padded(inputs, SPAN) // SPAN if shared.crossed else 0
-        crossings = self._arena.zeros(strips, pieces, instructions.columns, dtype=np.int32)
-        return Sharing(
-            least_rows, tile_addresses(instructions, shared), restorer_address(instructions, form), crossings
-        )
+        shared_from = SHARED_FROM[form.bits] if form.stepped or form.bits == 16 else BLOCK_ROWS + 1
+        shared = shared_code(self._instructions, form)
+        return Matrix(strips, groups, scales, bias, inputs, tiles, int(form.stepped), shared_from, shared)
 
     def fill(self, matrix: Matrix, copy: int, *sides: Weights) -> None:
         outputs, share = np.arange(len(sides[0].values)), PANEL // len(sides)
@@ -111,10 +99,7 @@ def _fill_part(matrix: Matrix, columns: Array, part: Weights) -> None:
     codes = padded_array(part.values)
     if _format_for(part).stepped:
         matrix.scales[columns], steps, offsets = _whole_steps(part, codes, scales, zeros)
-        numbers = codes, steps.astype(np.int16), offsets.astype(np.int16)
-        _pack_codes(matrix, columns, *numbers)
-        if matrix.sharing.crossings.size:
-            _cross_codes(matrix, columns, *numbers, np.empty(matrix.inputs, np.int16))
+        _pack_codes(matrix, columns, codes, steps.astype(np.int16), offsets.astype(np.int16))
     else:
         matrix.scales[columns], halves = 1 / SCALE_BOOST, (scales * SCALE_BOOST).astype(np.float16)
         _pack_codes(matrix, columns, codes, halves.view(np.int16), zeros.astype(np.int16))
@@ -153,7 +138,6 @@ def _pack_floats(matrix: Matrix, columns: Array, weights: Array, rounded: Array)
         matrix.scales[column] = unit = safe_unit(weights[row])
         round_to(rounded, weights[row], unit)
         put_column(matrix.strips, column, rounded)
-        _put_crossings(matrix, column, rounded)
 
 
 @standalone
@@ -164,20 +148,3 @@ def _pack_codes(matrix: Matrix, columns: Array, codes: Array, steps: Array, offs
             matrix.groups[strip, group, 0, lane] = steps[row, group]
             matrix.groups[strip, group, 1, lane] = offsets[row, group]
         put_column(matrix.strips, column, codes[row])
-
-
-@standalone
-def _cross_codes(matrix: Matrix, columns: Array, codes: Array, steps: Array, offsets: Array, restored: Array) -> None:
-    size = codes.shape[1] // steps.shape[1]
-    for row, column in enumerate(columns):
-        for group in range(steps.shape[1]):
-            for i in range(group * size, (group + 1) * size, LANES):
-                store(restored, i, load(codes[row], i) * steps[row, group] - offsets[row, group])
-        _put_crossings(matrix, column, restored)
-
-
-@native
-def _put_crossings(matrix: Matrix, column: int, weights: Array) -> None:
-    crossings, (strip, lane) = matrix.sharing.crossings, divmod(column, matrix.strips.width)
-    for piece in range(crossings.shape[1]):
-        crossings[strip, piece, lane] = crossing(weights[piece * SPAN : (piece + 1) * SPAN])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from model_runner.architecture import Architecture, Attention
-from model_runner.cpu.generated import tile_addresses
+from model_runner.cpu.generated import shared_code, tile_addresses
 from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.jit import Array
 from model_runner.cpu.layout import STREAMS, Format
@@ -16,6 +16,7 @@ from scheduler.plan import PAGE_TOKENS
 class Pool:
     def __init__(self, model: Architecture, instructions: InstructionSet, bits: int, pages: int) -> None:
         self._model, self._bits, self._tiles = model, bits, tile_addresses(instructions, Format(bits))
+        self._shared = shared_code(instructions, Format(16))
         width, turn = instructions.columns, Format(bits).inputs_per_turn
         self.head_size = size = padded(model.head_size, max(width, turn))
         self._page_stride = model.page_depth * model.kv_heads
@@ -33,7 +34,9 @@ class Pool:
         keys, values = (strips_of(words[:, first], self._bits) for words in (self._keys, self._values))
         table, window = page_tables[layer.group], layer.window or self._model.context
         entry_bytes = self._keys.strides[1]
-        return Cache(keys, values, self._scales[first:], entry_bytes, self._page_stride, table, window, self._tiles)
+        return Cache(
+            keys, values, self._scales[first:], entry_bytes, self._page_stride, table, window, self._tiles, self._shared
+        )
 
     def copy(self, copies: list[tuple[int, int]]) -> None:
         sources, destinations = np.array(copies).T

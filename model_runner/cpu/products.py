@@ -7,12 +7,12 @@ import numpy as np
 
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.layout import COPY_STREAM_STRIDE, COPY_WEIGHTS, RESULT_WIDTH, RUN, SPAN, STREAMS
-from model_runner.cpu.machine import address_of, call, int16_pointer, prefetch_all
+from model_runner.cpu.machine import address_of, call, int16_pointer, prefetch_all, stack_room
 from model_runner.cpu.simd import LANES, absolute, fma, largest, load, maximum, splat, store, total
 from model_runner.cpu.winograd import crossing
 
 INT16_LIMIT = 32767
-PEAK_LIMIT = INT16_LIMIT // 2  # in linear layers, where winograd.py adds an input to a weight
+PEAK_LIMIT = INT16_LIMIT // 2  # winograd.py adds the two sides of a product
 # A dot product is at most the product of the two lengths, so vectors no longer than this cannot overflow int32.
 # Scaling by length instead of by the largest value leaves about 13 bits for a typical value, and more for an outlier.
 LENGTH_LIMIT = 46300
@@ -23,12 +23,12 @@ Fetch = tuple[int, int, int]  # an address, its stream stride, and how much of e
 
 
 @native
-def safe_scale(x: Array, peak_limit: int) -> np.float32:
+def safe_scale(x: Array) -> np.float32:
     peak = squares = splat(0)
     for i in range(0, len(x), LANES):
         value = load(x, i)
         peak, squares = maximum(peak, absolute(value)), fma(value, value, squares)
-    return np.float32(max(largest(peak) / peak_limit, math.sqrt(total(squares)) / LENGTH_LIMIT, SMALLEST_SCALE))
+    return np.float32(max(largest(peak) / PEAK_LIMIT, math.sqrt(total(squares)) / LENGTH_LIMIT, SMALLEST_SCALE))
 
 
 @native
@@ -36,7 +36,7 @@ def safe_unit(weights: Array) -> np.float32:
     """One scale for a whole column of weights."""
     unit = np.float32(0)
     for start in range(0, len(weights), SPAN):
-        unit = max(unit, safe_scale(weights[start : start + SPAN], PEAK_LIMIT))
+        unit = max(unit, safe_scale(weights[start : start + SPAN]))
     return unit
 
 
@@ -52,13 +52,13 @@ def to_pieces(out: Array, row: int, x: Array) -> None:
     """Each stage takes all the pieces, so that the processor can overlap their long chains of dependent steps."""
     prefetch_all(out[row])
     for first in range(0, len(x), SPAN):
-        out[row, first // SPAN].scale = safe_scale(x[first : first + SPAN], PEAK_LIMIT)
+        out[row, first // SPAN].scale = safe_scale(x[first : first + SPAN])
     for first in range(0, len(x), SPAN):
         piece = out[row, first // SPAN]
         round_to(piece.values, x[first : first + SPAN], piece.scale)
     for first in range(0, len(x), SPAN):
         piece, part = out[row, first // SPAN], x[first : first + SPAN]
-        piece.crossing = crossing(piece.values[: len(part)])
+        piece.crossings[0] = crossing(piece.values[: len(part)])
         for i in range(0, len(part), RUN):
             # Summed after rounding, so that a zero point takes away exactly what it added to the product.
             piece.sums[i // RUN] = total(load(piece.values, i) + load(piece.values, i + LANES))
@@ -78,13 +78,12 @@ class Strips(NamedTuple):
     groups_stride: int
 
 
-class Sharing(NamedTuple):
-    """How many rows share a matrix's weights."""
+class SharedCode(NamedTuple):
+    """What multiplies many rows by the same weights. An address is zero where its step is not needed."""
 
-    least_rows: int
-    tiles: Array
-    restorer: int  # for codes
-    crossings: Array  # int32 [strip, piece, column], with no pieces unless the tiles need them
+    tiles: Array  # of int16
+    restorer: int
+    crosser: int
 
 
 def strips_of(words: Array, bits: int, groups: Array | None = None) -> Strips:
@@ -149,43 +148,55 @@ def put_input(strips: Strips, index: int, values: Array) -> None:
 
 @native
 def multiply(
-    tiles: Array, x: Array, skipped: int, strips: Strips, inputs: int, columns: int, out: Array, upcoming: int
+    tiles: Array,
+    crosser: int,
+    x: Array,
+    skipped: int,
+    strips: Strips,
+    inputs: int,
+    columns: int,
+    out: Array,
+    upcoming: int,
 ) -> None:
     """out = x @ strips[:inputs, :columns], meanwhile fetching strips of that shape at `upcoming`.
 
     If some inputs of x are `skipped`, this continues their product, and adds to `out`.
-    Inputs are rounded up to whole turns, and columns to whole strips.
+    Inputs are rounded up to whole turns, and columns to whole strips. `crosser` is zero unless the tiles need one.
     """
-    _cover(tiles, x, skipped, strips, inputs, columns, out, (upcoming, strips.stream_stride, 4 * strips.width))
+    _cover(tiles, crosser, x, skipped, strips, inputs, columns, out, (upcoming, strips.stream_stride, 4 * strips.width))
 
 
 @native
 def multiply_in_parts(
-    sharing: Sharing, x: Array, strips: Strips, strip: int, inputs: int, columns: int, copy: Array, out: Array
+    code: SharedCode, x: Array, strips: Strips, inputs: int, columns: int, copy: Array, out: Array
 ) -> None:
     """The bits of `multiply`, for many rows. All use a part of a strip while it is in the first cache, as int16."""
     most, group_bytes = COPY_WEIGHTS // strips.width, strips.groups_stride * SPAN // inputs
     turn_bytes = strips.width * strips.bits // 4  # of each stream, for a turn of int16
     words = strips.address  # strips lie end to end
-    for index in range(columns // strips.width):
+    for strip in range(columns // strips.width):
         for first in range(0, inputs, most):
             count, address, stride = min(most, inputs - first), words, strips.stream_stride
             if strips.bits < 16:
-                groups = strips.groups + index * strips.groups_stride + first // SPAN * group_bytes
+                groups = strips.groups + strip * strips.groups_stride + first // SPAN * group_bytes
                 address, stride = address_of(copy), COPY_STREAM_STRIDE
-                call(sharing.restorer, (words, strips.stream_stride, groups, count, address))
-            crossings = address_of(sharing.crossings[strip + index, first // SPAN :])
+                call(code.restorer, (words, strips.stream_stride, groups, count, address))
             words += count // (2 * STREAMS) * turn_bytes
-            part, fetch = (
-                Strips(address, strips.width, 16, 0, stride, crossings, 0),
-                (words, strips.stream_stride, turn_bytes),
-            )
-            _cover(sharing.tiles, x, first, part, count, strips.width, out[0, index * strips.width :], fetch)
+            part, fetch = Strips(address, strips.width, 16, 0, stride, 0, 0), (words, strips.stream_stride, turn_bytes)
+            _cover(code.tiles, code.crosser, x, first, part, count, strips.width, out[0, strip * strips.width :], fetch)
 
 
 @native
 def _cover(
-    tiles: Array, x: Array, skipped: int, strips: Strips, inputs: int, columns: int, out: Array, fetch: Fetch
+    tiles: Array,
+    crosser: int,
+    x: Array,
+    skipped: int,
+    strips: Strips,
+    inputs: int,
+    columns: int,
+    out: Array,
+    fetch: Fetch,
 ) -> None:
     rows, tallest, turns = len(x), len(tiles), (inputs * strips.bits + STREAMS * 32 - 1) // (STREAMS * 32)
     passes = 1 if rows <= tallest else (rows + tallest - 1) // tallest
@@ -194,7 +205,11 @@ def _cover(
     # The passes over a strip share the fetching, so that memory is busy during all of them.
     step = step if passes == 1 else step // passes + 1
     column, address, groups, pieces = 0, strips.address, strips.groups, address_of(x) + skipped // SPAN * x.itemsize
+    crossings = stack_room(256)  # for the widest strip
     while column < columns:
+        if crosser:
+            groups = crossings
+            call(crosser, (address, strips.stream_stride, crossings, inputs))
         row = 0
         for index in range(passes):
             count = height + (index < taller)

@@ -8,8 +8,8 @@ import numpy as np
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.machine import prefetch_all
 from model_runner.cpu.products import (
-    INT16_LIMIT,
     SMALLEST_SCALE,
+    SharedCode,
     Strips,
     put_column,
     put_input,
@@ -19,9 +19,10 @@ from model_runner.cpu.products import (
 )
 from model_runner.cpu.rowwise import normalize
 from model_runner.cpu.simd import LANES, LOG2_E, absolute, largest, load, maximum, splat
+from model_runner.cpu.winograd import crossing
 from scheduler.plan import PAGE_TOKENS
 
-VALUE_LIMIT = 4095  # of int16 values, which leaves the rest of an int32 to the attention weights
+VALUE_LIMIT = 8191  # of int16 values, which leaves the rest of an int32 to the attention weights
 KEY, VALUE, OFFSET = 0, 1, 2  # rows of an entry's scales. Narrow formats have offsets too, OFFSET rows further on.
 TASK_FIELDS = 7  # in a row of `Step.tasks`
 
@@ -37,6 +38,7 @@ class Cache(NamedTuple):
     page_table: Array  # [slot, index]
     window: int
     tiles: Array
+    shared: SharedCode  # for many queries, if it has a crosser
 
 
 class Step(NamedTuple):
@@ -99,7 +101,7 @@ def rotate_and_store(
                 continue
             scales = cache.scales[page * cache.page_stride + kv]
             if cache.keys.bits == 16:
-                scales[part, place] = scale = safe_scale(head, INT16_LIMIT) if part == KEY else _value_scale(head)
+                scales[part, place] = scale = safe_scale(head) if part == KEY else _value_scale(head)
                 round_to(codes, head, scale)
             else:
                 narrowed = _narrow(head[: heads.size], cache.keys.bits, heads.coverage, codes)
@@ -136,10 +138,11 @@ def hadamard(head: Array, size: int) -> None:
 @native
 def _keep_query(head: Array, score_scale: float, piece: Any) -> None:
     """Its scale gives scores in units of log 2."""
-    scale, values, total = safe_scale(head, INT16_LIMIT), piece.values, 0
+    scale, values, total = safe_scale(head), piece.values, 0
     round_to(values, head, scale)
     for i in range(len(head)):
         total += values[i]
+    piece.crossings[0] = crossing(values[: len(head)])
     piece.scale = scale * score_scale * LOG2_E
     piece.total = piece.scale * total
 

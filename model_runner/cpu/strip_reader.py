@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from model_runner.cpu.emitter import I16, I64, Emitter
+from model_runner.cpu.emitter import I16, I32, I64, Emitter
 from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.layout import STREAMS, Format
 from model_runner.cpu.machine import CACHE_LINE, emit_prefetch
@@ -17,7 +17,7 @@ class StripReader(Emitter):
         super().__init__(module, name, 3 + arguments)
         self.instructions, self.form, self.lanes = instructions, form, instructions.lanes
         self.vectors, self.turn_bytes = instructions.columns // self.lanes, 4 * instructions.columns
-        self.pairs = ir.VectorType(I16, 2 * self.lanes)
+        self.pairs, self.integers = ir.VectorType(I16, 2 * self.lanes), ir.VectorType(I32, self.lanes)
         strip, stream_stride, groups, *self.own_arguments = self.arguments
         self.strip, self.groups = self.variable(strip), self.variable(groups)
         self.streams = self.multiples(stream_stride, STREAMS)
@@ -36,6 +36,15 @@ class StripReader(Emitter):
             halves = b.lshr(halves, self.pairs([bits * field] * self.pairs.count))
         mask = self.pairs([2**bits - 1 << shift] * self.pairs.count)
         return b.and_(halves, mask) if bits * (field + 1) < 16 else halves
+
+    def new_sum(self) -> Any:
+        return self.variable(ir.VectorType(I32, self.lanes * self.instructions.sums_per_word)(None))
+
+    def by_word(self, sums: Any) -> Any:
+        if self.instructions.sums_per_word == 1:
+            return sums
+        picks = (self.integers(list(range(half, 2 * self.lanes, 2))) for half in (0, 1))
+        return self.b.add(*(self.b.shuffle_vector(sums, sums, pick) for pick in picks))
 
     def next_group(self, fetch_ahead: int) -> Any:
         at = self.advance(self.groups, self.turn_bytes)

@@ -13,7 +13,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from model_runner.cpu.emitter import F16, F32, I32, I64
+from model_runner.cpu.emitter import F16, F32, I32, I64, emit_stack_room
 from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.layout import FIELDS, PIECE, RESULT_WIDTH, RUN, SPAN, STREAMS, Format
 from model_runner.cpu.simd import broadcast, call_llvm
@@ -28,7 +28,7 @@ class Tile(StripReader):
     def __init__(self, module: Any, instructions: InstructionSet, form: Format, rows: int) -> None:
         super().__init__(module, f"tile{rows}", 8, instructions, form)
         self.rows, self.cells = rows, [(row, vector) for vector in range(self.vectors) for row in range(rows)]
-        self.integers, self.floats = ir.VectorType(I32, self.lanes), ir.VectorType(F32, self.lanes)
+        self.floats = ir.VectorType(F32, self.lanes)
         # For one row, widening is half of the work. So the middle codes stay in place, and their sums are shifted.
         self.shifts = [0, 4, 8, 0] if (rows, form.bits) == (1, 4) else [0] * form.fields
         x, row_stride, self.skipped, self.inputs, self.out, fetched, fetched_stride, self.fetch_step = (
@@ -62,7 +62,7 @@ class Tile(StripReader):
 
     def _stepped_sums(self, piece: Any, values: Any, count: Any) -> Iterator[Any]:
         """Exactly those that the restored weights would give. Parts may wrap around, but the whole fits."""
-        b, totals, so_far = self.b, self.stack_room(len(self.cells) * 4 * self.lanes), self.variable(self.zeros)
+        b, totals, so_far = self.b, emit_stack_room(self.b, len(self.cells) * 4 * self.lanes), self.variable(self.zeros)
         places = range(0, len(self.cells) * 4 * self.lanes, 4 * self.lanes)
         for sums, run, group in self._groups(piece, values, count):
             for (row, vector), place in zip(self.cells, places, strict=True):
@@ -91,9 +91,8 @@ class Tile(StripReader):
             yield sums, self.advance(runs, 4 * self.form.group // RUN), self.next_group(fetch_ahead=4)
 
     def _sum(self, values: Any, count: Any) -> Sums:
-        zero = ir.VectorType(I32, self.lanes * self.instructions.sums_per_word)(None)
         cells = product(range(self.rows), range(self.vectors), set(self.shifts))
-        sums, step = {cell: self.variable(zero) for cell in cells}, self.turns * self.form.inputs_per_turn
+        sums, step = {cell: self.new_sum() for cell in cells}, self.turns * self.form.inputs_per_turn
         with self.repeat(count, step):
             self._turn(sums, self.advance(values, 2 * step))
         return sums
@@ -132,7 +131,4 @@ class Tile(StripReader):
     def _total(self, sums: Sums, row: int, vector: int) -> Any:
         b, parts = self.b, {shift: self.b.load(sums[row, vector, shift]) for shift in self.shifts}
         total = reduce(b.add, (b.ashr(part, part.type([shift] * part.type.count)) for shift, part in parts.items()))
-        if self.instructions.sums_per_word == 1:
-            return total
-        picks = (self.integers(list(range(half, 2 * self.lanes, 2))) for half in (0, 1))
-        return b.add(*(b.shuffle_vector(total, total, pick) for pick in picks))
+        return self.by_word(total)
