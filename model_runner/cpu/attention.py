@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
-from model_runner.cpu.layout import SPAN
+from model_runner.cpu.layout import SKIP, SPAN
 from model_runner.cpu.machine import prefetch_all
-from model_runner.cpu.products import INT16_LIMIT, SMALLEST_SCALE, Strips, multiply, round_to
+from model_runner.cpu.products import INT16_LIMIT, NO_CROSSER, SMALLEST_SCALE, Strips, multiply, round_to
 from model_runner.cpu.simd import LANES, exp2, fma, lane_numbers, largest, load, maximum, splat, store, total
 from model_runner.cpu.simd import where_at_least as where
 from model_runner.cpu.store import KEY, OFFSET, VALUE, VALUE_LIMIT, Cache, Heads, Step, entry_of, hadamard
@@ -70,7 +70,7 @@ def attend(
         pages = table[base // PAGE_TOKENS : (stop + PAGE_TOKENS - 1) // PAGE_TOKENS]
         split = Split(pages, stop - base, first_kv, last_kv)
         _score(x, width - LANES, cache, split, scores)
-        # Each stage takes all the queries, so that the processor can overlap their long chains of dependent steps.
+        # In stages, so that the queries' chains of dependent steps overlap.
         for kv in range(first_kv, last_kv):
             for query in range(count):
                 own, newest = (kv - first_kv) * count + query, position + query // heads.per_kv - base
@@ -81,9 +81,10 @@ def attend(
                 weights[own].scale = _softmax(scores[own], cache, pages, kv, results[own, :width])
         for own in range((last_kv - first_kv) * count):
             round_to(weights[own].values, scores[own, : len(pages) * PAGE_TOKENS], weights[own].scale)
-        for own in range((last_kv - first_kv) * count if _crossed(cache, count) else 0):
-            for page in range(len(pages)):
-                weights[own].crossings[page] = crossing(weights[own].values[page * PAGE_TOKENS :][:PAGE_TOKENS])
+        if _crossed(cache, count):
+            for own in range((last_kv - first_kv) * count):
+                for at in range(0, len(pages) * PAGE_TOKENS, PAGE_TOKENS):
+                    weights[own].crossings[at // SKIP] = crossing(weights[own].values[at : at + PAGE_TOKENS])
         if stop < end:
             upcoming = entry_of(cache, cache.keys, table[stop // PAGE_TOKENS], first_kv).address
         else:
@@ -121,14 +122,16 @@ def _after(cache: Cache, strips: Strips, split: Split, page: int, kv: int, at_th
 
 @native
 def _crossed(cache: Cache, queries: int) -> bool:
-    return queries >= CROSSED_QUERIES and cache.keys.bits == 16 and cache.shared.crosser != 0
+    return queries >= CROSSED_QUERIES and cache.keys.bits == 16 and cache.shared.crosser != NO_CROSSER
 
 
 @native
 def _multiply(
     cache: Cache, x: Array, skipped: int, strips: Strips, inputs: int, columns: int, out: Array, upcoming: int
 ) -> None:
-    tiles, crosser = (cache.shared.tiles, cache.shared.crosser) if _crossed(cache, len(x)) else (cache.tiles, 0)
+    tiles, crosser = (
+        (cache.shared.tiles, cache.shared.crosser) if _crossed(cache, len(x)) else (cache.tiles, NO_CROSSER)
+    )
     multiply(tiles, crosser, x, skipped, strips, inputs, columns, out, upcoming)
 
 

@@ -59,7 +59,7 @@ class Packer:
         )
         scales, bias = self._arena.zeros(2, columns, dtype=np.float32)
         strips, tiles = strips_of(words, form.bits, groups), tile_addresses(self._instructions, form)
-        shared_from = SHARED_FROM[form.bits] if form.stepped or form.bits == 16 else BLOCK_ROWS + 1
+        shared_from = SHARED_FROM[form.bits] if form.stepped or form.bits == 16 else BLOCK_ROWS + 1  # never
         shared = shared_code(self._instructions, form)
         return Matrix(strips, groups, scales, bias, inputs, tiles, int(form.stepped), shared_from, shared)
 

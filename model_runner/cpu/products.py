@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
-from model_runner.cpu.layout import COPY_STREAM_STRIDE, COPY_WEIGHTS, RESULT_WIDTH, RUN, SPAN, STREAMS
+from model_runner.cpu.layout import COPY_STREAM_STRIDE, COPY_WEIGHTS, RESULT_WIDTH, RUN, SPAN, STREAMS, WIDEST_STRIP
 from model_runner.cpu.machine import address_of, call, int16_pointer, prefetch_all, stack_room
 from model_runner.cpu.simd import LANES, absolute, fma, largest, load, maximum, splat, store, total
 from model_runner.cpu.winograd import crossing
@@ -18,6 +18,8 @@ PEAK_LIMIT = INT16_LIMIT // 2  # winograd.py adds the two sides of a product
 LENGTH_LIMIT = 46300
 SMALLEST_SCALE = 1e-30
 STEP_MARGIN = 1.04  # on a unit: rounding to codes, or their steps to integers, lengthens a vector by less than this
+NO_CROSSER = 0
+CROSSINGS_BYTES = 4 * WIDEST_STRIP
 
 Fetch = tuple[int, int, int]  # an address, its stream stride, and how much of each stream goes with one turn
 
@@ -49,7 +51,7 @@ def round_to(out: Array, x: Array, scale: np.float32) -> None:
 
 @native
 def to_pieces(out: Array, row: int, x: Array) -> None:
-    """Each stage takes all the pieces, so that the processor can overlap their long chains of dependent steps."""
+    """In stages, so that the pieces' chains of dependent steps overlap."""
     prefetch_all(out[row])
     for first in range(0, len(x), SPAN):
         out[row, first // SPAN].scale = safe_scale(x[first : first + SPAN])
@@ -161,7 +163,7 @@ def multiply(
     """out = x @ strips[:inputs, :columns], meanwhile fetching strips of that shape at `upcoming`.
 
     If some inputs of x are `skipped`, this continues their product, and adds to `out`.
-    Inputs are rounded up to whole turns, and columns to whole strips. `crosser` is zero unless the tiles need one.
+    Inputs are rounded up to whole turns, and columns to whole strips.
     """
     _cover(tiles, crosser, x, skipped, strips, inputs, columns, out, (upcoming, strips.stream_stride, 4 * strips.width))
 
@@ -171,7 +173,8 @@ def multiply_in_parts(
     code: SharedCode, x: Array, strips: Strips, inputs: int, columns: int, copy: Array, out: Array
 ) -> None:
     """The bits of `multiply`, for many rows. All use a part of a strip while it is in the first cache, as int16."""
-    most, group_bytes = COPY_WEIGHTS // strips.width, strips.groups_stride * SPAN // inputs
+    most = SPAN if code.crosser else COPY_WEIGHTS // strips.width
+    group_bytes = strips.groups_stride * SPAN // inputs
     turn_bytes = strips.width * strips.bits // 4  # of each stream, for a turn of int16
     words = strips.address  # strips lie end to end
     for strip in range(columns // strips.width):
@@ -205,7 +208,7 @@ def _cover(
     # The passes over a strip share the fetching, so that memory is busy during all of them.
     step = step if passes == 1 else step // passes + 1
     column, address, groups, pieces = 0, strips.address, strips.groups, address_of(x) + skipped // SPAN * x.itemsize
-    crossings = stack_room(256)  # for the widest strip
+    crossings = stack_room(CROSSINGS_BYTES)
     while column < columns:
         if crosser:
             groups = crossings

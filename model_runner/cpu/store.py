@@ -18,11 +18,11 @@ from model_runner.cpu.products import (
     shifted,
 )
 from model_runner.cpu.rowwise import normalize
-from model_runner.cpu.simd import LANES, LOG2_E, absolute, largest, load, maximum, splat
+from model_runner.cpu.simd import LANES, LOG2_E, absolute, largest, load, maximum, minimum, splat, store
 from model_runner.cpu.winograd import crossing
 from scheduler.plan import PAGE_TOKENS
 
-VALUE_LIMIT = 8191  # of int16 values, which leaves the rest of an int32 to the attention weights
+VALUE_LIMIT = 8191  # leaves room to add an attention weight in int16, and for a weighted sum in int32
 KEY, VALUE, OFFSET = 0, 1, 2  # rows of an entry's scales. Narrow formats have offsets too, OFFSET rows further on.
 TASK_FIELDS = 7  # in a row of `Step.tasks`
 
@@ -101,8 +101,7 @@ def rotate_and_store(
                 continue
             scales = cache.scales[page * cache.page_stride + kv]
             if cache.keys.bits == 16:
-                scales[part, place] = scale = safe_scale(head) if part == KEY else _value_scale(head)
-                round_to(codes, head, scale)
+                scales[part, place] = _round_safely(head, codes) if part == KEY else _round_value(head, codes)
             else:
                 narrowed = _narrow(head[: heads.size], cache.keys.bits, heads.coverage, codes)
                 scales[part, place], scales[part + OFFSET, place] = narrowed
@@ -138,8 +137,7 @@ def hadamard(head: Array, size: int) -> None:
 @native
 def _keep_query(head: Array, score_scale: float, piece: Any) -> None:
     """Its scale gives scores in units of log 2."""
-    scale, values, total = safe_scale(head), piece.values, 0
-    round_to(values, head, scale)
+    scale, values, total = _round_safely(head, piece.values), piece.values, 0
     for i in range(len(head)):
         total += values[i]
     piece.crossings[0] = crossing(values[: len(head)])
@@ -148,11 +146,22 @@ def _keep_query(head: Array, score_scale: float, piece: Any) -> None:
 
 
 @native
-def _value_scale(head: Array) -> np.float32:
+def _round_safely(head: Array, codes: Array) -> np.float32:
+    scale = safe_scale(head)
+    round_to(codes, head, scale)
+    return scale
+
+
+@native
+def _round_value(head: Array, codes: Array) -> np.float32:
+    """Even a NaN stays within the limit, since the page's next owner adds its weights to what is left there."""
     peak = splat(0)
     for i in range(0, len(head), LANES):
         peak = maximum(peak, absolute(load(head, i)))
-    return np.float32(max(largest(peak) / VALUE_LIMIT, SMALLEST_SCALE))
+    scale = np.float32(max(largest(peak) / VALUE_LIMIT, SMALLEST_SCALE))
+    for i in range(0, len(head), LANES):
+        store(codes, i, minimum(maximum(load(head, i) * (1 / scale), -VALUE_LIMIT), VALUE_LIMIT))
+    return scale
 
 
 @native

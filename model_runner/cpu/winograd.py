@@ -1,4 +1,4 @@
-"""A tile for processors whose adders would stand idle beside their multipliers, as Zen 4's and Zen 5's do.
+"""A tile for processors whose adders would stand idle beside their multipliers, as Zen 5's do.
 
 Winograd's identity trades a multiply for two additions:
 
@@ -18,15 +18,16 @@ from numba.core import cgutils
 from model_runner.cpu.emitter import I16, I32, I64
 from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.jit import instruction
-from model_runner.cpu.layout import FIELDS, SPAN, STREAMS, Format
+from model_runner.cpu.layout import FIELDS, SKIP, SPAN, STREAMS, Format
 from model_runner.cpu.simd import call_llvm
 from model_runner.cpu.strip_reader import StripReader
 from model_runner.cpu.tile import Sums, Tile
 
-# A word is coupled with the next of its stream. Leaving one stream plain shares the work among adders and multipliers.
-ORDER = (0, 4), (3,), (1, 5), (7,), (2, 6)
-TURNS = 2
-APART, COUPLED = 8, 6  # in inputs
+# Of the words of two turns, each is coupled with the next of its stream: so inputs 0 to 5 with 8 to 13. Leaving one
+# stream plain shares the work among adders and multipliers.
+TURNS, ORDER = 2, ((0, 4), (3,), (1, 5), (7,), (2, 6))
+COUPLES = [places for places in ORDER if len(places) == 2]
+APART, COUPLED = 2 * STREAMS, 2 * len(COUPLES)  # in inputs
 
 
 @instruction
@@ -53,7 +54,7 @@ class WinogradTile(Tile):
 
     def _piece_sums(self, piece: Any, values: Any, count: Any) -> Iterator[Any]:
         b, sums = self.b, self._sum(values, count)
-        of_rows = b.add(piece, b.lshr(b.urem(self.skipped, I64(SPAN)), I64(4)))  # 4 bytes for 64 inputs
+        of_rows = b.add(piece, b.udiv(b.urem(self.skipped, I64(SPAN)), I64(SKIP // 4)))
         for row, vector in self.cells:
             of_column = self.load(self.integers, b.load(self.groups), 4 * self.lanes * vector)
             crossings = b.add(of_column, self._of_row(row, I32, of_rows, FIELDS["crossings"]))
@@ -84,7 +85,7 @@ class Crosser(StripReader):
     def emit(self) -> None:
         b, sums = self.b, [self.new_sum() for _ in range(self.vectors)]
         with self.repeat(self.own_arguments[0], TURNS * self.form.inputs_per_turn):
-            for places in (places for places in ORDER if len(places) == 2):
+            for places in COUPLES:
                 for cell, w in zip(sums, _words_at(self, places), strict=True):
                     b.store(self.instructions.multiply_add(b, b.load(cell), *w), cell)
             self.advance(self.strip, TURNS * self.turn_bytes)

@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 
 import llvmlite.binding as llvm
+import numba
 import numpy as np
 import pytest
 import torch
@@ -19,6 +20,7 @@ from model_runner.cpu.division import item_columns, row_blocks
 from model_runner.cpu.instructions import INSTRUCTION_SETS, host_instruction_sets
 from model_runner.cpu.layout import Format
 from model_runner.cpu.sampler import CpuSampler
+from model_runner.cpu.store import _round_value
 from model_runner.draws import SlotSampling
 from scheduler.messages import Sampling
 from scheduler.plan import Admission, Chunk
@@ -70,15 +72,30 @@ def test_tiles_for_other_processors_keep_their_sums_in_registers(form, name, tri
     assert not re.search(r"(32|64)-byte Spill", assembly)
 
 
-def test_the_worst_inputs_overflow_no_sum(monkeypatch):
-    """Equal values throughout make every dot product as large as the vectors' lengths allow."""
+@pytest.mark.parametrize("zeroed", ["nothing", "q_proj"])
+def test_the_worst_inputs_overflow_no_sum(monkeypatch, zeroed):
+    """Equal values make every dot product as large as the lengths allow. With no queries, attention is even too."""
     monkeypatch.setattr(RandomCheckpoint, "read", lambda self, name, *shape: worst(name, shape))
 
     def worst(name, shape):
-        return torch.linspace(0, 0.01, shape[0])[:, None].expand(shape) if "lm_head" in name else torch.ones(shape)
+        if "lm_head" in name:
+            return torch.linspace(0, 0.01, shape[0])[:, None].expand(shape)
+        return torch.ones(shape) * (zeroed not in name)
 
     ours, reference = (harness.score(harness.random_runner(MODEL, b), PROMPTS[0]) for b in ("cpu", "torch"))
     np.testing.assert_allclose(ours, reference, atol=1e-3)
+
+
+@pytest.mark.parametrize("instructions", [host_instruction_sets()[0], WIDE], ids=lambda i: i.name)
+def test_what_a_broken_value_leaves_in_a_page_changes_no_later_answer(instructions, monkeypatch):
+    monkeypatch.setattr(backend, "host_instruction_sets", lambda: [instructions])
+    clean, used = (harness.random_runner(MODEL, "cpu") for _ in range(2))
+    head, codes = np.full(32, 0.1, np.float32), np.zeros(32, np.int16)
+    head[[0, 1, 16, 17]] = 0.39, -0.39, np.nan, np.nan  # each hides the peak of its lane
+    numba.njit(lambda head, codes: _round_value(head, codes))(head, codes)
+    used._backend._pool._values.view(np.int16).reshape(-1, 32)[:] = codes
+    prompt = harness.random_tokens(89)
+    assert harness.score(used, prompt).tolist() == harness.score(clean, prompt).tolist()
 
 
 def test_a_mixture_that_chooses_one_expert():
