@@ -38,6 +38,19 @@ class Emitter:
         b.cbranch(b.icmp_signed(">", b.load(left), I64(0)), body, after)
         b.position_at_end(after)
 
+    def set_bits(self, bits: Any) -> Iterator[Any]:
+        """A loop. Gives the place of each bit that is set."""
+        b, left = self.b, self.variable(bits)
+        test, body, after = (b.append_basic_block() for _ in range(3))
+        b.branch(test)
+        b.position_at_end(test)
+        b.cbranch(b.icmp_unsigned("!=", rest := b.load(left), I64(0)), body, after)
+        b.position_at_end(body)
+        yield b.cttz(rest, ir.IntType(1)(1))
+        b.store(b.and_(rest, b.sub(rest, I64(1))), left)
+        b.branch(test)
+        b.position_at_end(after)
+
     def variable(self, value: Any) -> Any:
         return cgutils.alloca_once_value(self.b, value)
 

@@ -11,7 +11,6 @@ from model_runner.cpu.layout import STREAMS, Format
 from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Matrix
 from model_runner.cpu.memory import Arena, padded
 from model_runner.cpu.products import (
-    PEAK_LIMIT,
     SMALLEST_SCALE,
     STEP_MARGIN,
     put_column,
@@ -30,6 +29,7 @@ from model_runner.cpu.simd import (
     store,
     where_at_least,
 )
+from model_runner.cpu.winograd import PEAK_LIMIT
 from model_runner.parallel import in_parallel
 from model_runner.rounding import GROUPS
 from model_runner.weights import Weights, row_parts

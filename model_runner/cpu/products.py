@@ -9,10 +9,9 @@ from model_runner.cpu.jit import Array, native
 from model_runner.cpu.layout import COPY_STREAM_STRIDE, COPY_WEIGHTS, RESULT_WIDTH, RUN, SPAN, STREAMS, WIDEST_STRIP
 from model_runner.cpu.machine import address_of, call, int16_pointer, prefetch_all, stack_room
 from model_runner.cpu.simd import LANES, absolute, fma, largest, load, maximum, splat, store, total
-from model_runner.cpu.winograd import crossing
+from model_runner.cpu.winograd import PEAK_LIMIT, crossing, outliers
 
 INT16_LIMIT = 32767
-PEAK_LIMIT = INT16_LIMIT // 2  # winograd.py adds the two sides of a product
 # A dot product is at most the product of the two lengths, so vectors no longer than this cannot overflow int32.
 # Scaling by length instead of by the largest value leaves about 13 bits for a typical value, and more for an outlier.
 LENGTH_LIMIT = 46300
@@ -25,12 +24,12 @@ Fetch = tuple[int, int, int]  # an address, its stream stride, and how much of e
 
 
 @native
-def safe_scale(x: Array) -> np.float32:
+def safe_scale(x: Array, peak_limit: int) -> np.float32:
     peak = squares = splat(0)
     for i in range(0, len(x), LANES):
         value = load(x, i)
         peak, squares = maximum(peak, absolute(value)), fma(value, value, squares)
-    return np.float32(max(largest(peak) / PEAK_LIMIT, math.sqrt(total(squares)) / LENGTH_LIMIT, SMALLEST_SCALE))
+    return np.float32(max(largest(peak) / peak_limit, math.sqrt(total(squares)) / LENGTH_LIMIT, SMALLEST_SCALE))
 
 
 @native
@@ -38,7 +37,7 @@ def safe_unit(weights: Array) -> np.float32:
     """One scale for a whole column of weights."""
     unit = np.float32(0)
     for start in range(0, len(weights), SPAN):
-        unit = max(unit, safe_scale(weights[start : start + SPAN]))
+        unit = max(unit, safe_scale(weights[start : start + SPAN], PEAK_LIMIT))
     return unit
 
 
@@ -54,13 +53,13 @@ def to_pieces(out: Array, row: int, x: Array) -> None:
     """In stages, so that the pieces' chains of dependent steps overlap."""
     prefetch_all(out[row])
     for first in range(0, len(x), SPAN):
-        out[row, first // SPAN].scale = safe_scale(x[first : first + SPAN])
+        out[row, first // SPAN].scale = safe_scale(x[first : first + SPAN], INT16_LIMIT)
     for first in range(0, len(x), SPAN):
         piece = out[row, first // SPAN]
         round_to(piece.values, x[first : first + SPAN], piece.scale)
     for first in range(0, len(x), SPAN):
         piece, part = out[row, first // SPAN], x[first : first + SPAN]
-        piece.crossings[0] = crossing(piece.values[: len(part)])
+        piece.crossings[0], piece.outliers = crossing(piece.values[: len(part)]), outliers(piece.values[: len(part)])
         for i in range(0, len(part), RUN):
             # Summed after rounding, so that a zero point takes away exactly what it added to the product.
             piece.sums[i // RUN] = total(load(piece.values, i) + load(piece.values, i + LANES))

@@ -19,7 +19,7 @@ from model_runner.cpu.products import (
 )
 from model_runner.cpu.rowwise import normalize
 from model_runner.cpu.simd import LANES, LOG2_E, absolute, largest, load, maximum, minimum, splat, store
-from model_runner.cpu.winograd import crossing
+from model_runner.cpu.winograd import PEAK_LIMIT, crossing
 from scheduler.plan import PAGE_TOKENS
 
 VALUE_LIMIT = 8191  # leaves room to add an attention weight in int16, and for a weighted sum in int32
@@ -147,7 +147,7 @@ def _keep_query(head: Array, score_scale: float, piece: Any) -> None:
 
 @native
 def _round_safely(head: Array, codes: Array) -> np.float32:
-    scale = safe_scale(head)
+    scale = safe_scale(head, PEAK_LIMIT)
     round_to(codes, head, scale)
     return scale
 
