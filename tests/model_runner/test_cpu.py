@@ -65,7 +65,8 @@ def test_tiles_for_other_processors_keep_their_sums_in_registers(form, name, tri
     except RuntimeError:
         pytest.skip("this build of LLVM has no x86 target")
     [instructions] = [candidate for candidate in INSTRUCTION_SETS if candidate.name == name]
-    form = replace(form, crossed=form.crossed and instructions.winograd_rows > 0)
+    if form.crossed and not instructions.winograd_rows:
+        pytest.skip("these processors have no such tile")
     machine.set_asm_verbosity(True)
     assembly = machine.emit_assembly(generated.format_module(instructions, form, machine))
     assert set(re.findall("vpdpwssd|vpmaddwd", assembly)) == {instruction}
