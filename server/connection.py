@@ -23,8 +23,9 @@ class Connection(HttpToolsProtocol):
         if self._read_check:
             self._read_check.cancel()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._unset_keepalive_if_required()
+        data = bytes(data)
         # Counted from outside, because the parser gathers a header of any length before it reports it.
         while data and not self.transport.is_closing():
             room = limits.HEADER_BYTES - self._header_bytes
