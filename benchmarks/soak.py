@@ -115,7 +115,8 @@ class Soak:
             client.setblocking(False)
             client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
             await loop.sock_connect(client, ("127.0.0.1", int(self.url.rpartition(":")[2])))
-            head = f"POST /v1/completions HTTP/1.1\r\nx-api-key: {KEYS[0]}\r\ncontent-length: {length}\r\n\r\n"
+            head = "POST /v1/completions HTTP/1.1\r\nhost: localhost\r\n"
+            head += f"x-api-key: {KEYS[0]}\r\ncontent-length: {length}\r\n\r\n"
             await loop.sock_sendall(client, (head + body).encode())
             await asyncio.sleep(wait)
 

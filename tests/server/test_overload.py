@@ -16,7 +16,7 @@ from tests.server.conftest import PARROT
 from tests.server.test_access import ALICE, BOB, log_line
 from tests.server.test_process import ENDLESS
 
-HEAD = b"POST /v1/completions HTTP/1.1\r\nx-api-key: sk-bob\r\n"
+HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nx-api-key: sk-bob\r\n"
 
 
 def connect(server):
@@ -99,7 +99,7 @@ def test_a_request_counts_as_queued_while_its_grammar_is_checked(guarded):
 
 def test_clients_that_send_too_slowly_are_dropped(guarded):
     beginnings = [b"", HEAD + b"x-slow: ", HEAD + b"content-length: 1000000\r\n\r\n"]
-    beginnings.append(b"POST /no-key HTTP/1.1\r\ncontent-length: 1000000\r\n\r\n")
+    beginnings.append(b"POST /no-key HTTP/1.1\r\nhost: localhost\r\ncontent-length: 1000000\r\n\r\n")
     with ExitStack() as stack:
         silent, *dripping = clients = [stack.enter_context(connect(guarded)) for _ in beginnings]
         for client, beginning in zip(clients, beginnings, strict=True):
