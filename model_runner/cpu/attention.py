@@ -184,10 +184,8 @@ def _softmax(scores: Array, cache: Cache, pages: Array, kv: int, result: Array) 
             sums, heaviest, of_page = sums + share, maximum(heaviest, weight), of_page + weight
         weight_sums = maximum(weight_sums, of_page)  # their total is at least any page's
     result[SHIFT], result[SUM] = total(shifts), total(sums)
-    by_heaviest, by_sum = (
-        largest(heaviest) / np.float32(WEIGHT_LIMIT),
-        total(weight_sums) / np.float32(WEIGHT_SUM_LIMIT),
-    )
+    by_heaviest = largest(heaviest) / np.float32(WEIGHT_LIMIT)
+    by_sum = total(weight_sums) / np.float32(WEIGHT_SUM_LIMIT)
     return np.float32(max(by_heaviest, by_sum, np.float32(SMALLEST_SCALE)))
 
 

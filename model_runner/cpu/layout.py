@@ -17,7 +17,7 @@ PIECE = np.dtype(
         ("sums", np.int32, SPAN // RUN),  # of each run
         ("double_sums", np.int32, SPAN // RUN),  # at an even place, of that run and the next
         ("crossings", np.int32, SPAN // SKIP),  # see winograd.py; by where the product starts
-        ("outliers", np.int64),  # likewise
+        ("outliers", np.int64),  # see winograd.py; for the whole piece
         ("padding", np.int32, 8),  # to whole cache lines
     ],
     align=True,

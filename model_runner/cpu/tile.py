@@ -48,12 +48,13 @@ class Tile(StripReader):
         with self.repeat(self.inputs, SPAN) as left:
             piece, count = self.advance(self.x, PIECE.itemsize), call_llvm(b, "llvm.smin.i64", I64, left, I64(SPAN))
             values = self.variable(b.add(piece, b.shl(b.urem(self.skipped, I64(SPAN)), I64(1))))
-            if self.form.group and not self.form.stepped:
+            if not self.form.group:
+                self._add_out(piece, self._piece_sums(piece, values, count))
+            elif self.form.stepped:
+                self._add_out(piece, self._stepped_sums(piece, values, count))
+            else:
                 for sums, run, group in self._groups(piece, values, count):
                     self._add_out(piece, self._scaled_sums(sums, run, group))
-            else:
-                summing = self._stepped_sums if self.form.stepped else self._piece_sums
-                self._add_out(piece, summing(piece, values, count))
         b.ret_void()
 
     def _piece_sums(self, piece: Any, values: Any, count: Any) -> Iterator[Any]:

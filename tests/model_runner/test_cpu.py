@@ -48,6 +48,7 @@ def test_every_instruction_set_gives_the_same_bits(instructions, flags, monkeypa
 @pytest.mark.parametrize(
     ("name", "triple", "processor", "instruction"),
     [
+        ("avx512-zen", "x86_64-linux-gnu", "znver5", "vpdpwssd"),
         ("avx512-zen", "x86_64-linux-gnu", "znver4", "vpdpwssd"),
         ("avx512-vnni", "x86_64-linux-gnu", "sapphirerapids", "vpdpwssd"),
         ("avx512", "x86_64-linux-gnu", "skylake-avx512", "vpmaddwd"),
