@@ -15,7 +15,7 @@ from model_runner.cpu.jit import Array, native
 from model_runner.cpu.layout import PIECE, RESULT_WIDTH, SPAN, STREAMS, Format
 from model_runner.cpu.machine import address_of, prefetch
 from model_runner.cpu.memory import zeros
-from model_runner.cpu.products import NO_CROSSER, Strips, multiply, strips_of
+from model_runner.cpu.products import Strips, multiply, strips_of
 from model_runner.cpu.simd import LANES, load, splat, store
 from model_runner.cpu.workers import Items, Program, shared_workers
 
@@ -94,4 +94,4 @@ def _read(item: int, thread: int, data: Array, out: Array) -> None:
 @native
 def _multiply(item: int, thread: int, tiles: Array, x: Array, strips: Strips, out: Array) -> None:
     for _ in range(REPEATS):
-        multiply(tiles, NO_CROSSER, x, 0, strips, SPAN, strips.width, out[thread], strips.address)
+        multiply(tiles, x, 0, strips, SPAN, strips.width, out[thread], strips.address)

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from model_runner import host
 from model_runner.architecture import Architecture, Attention
 from model_runner.batch import Batch
-from model_runner.cpu import attention, linear, rowwise, store
+from model_runner.cpu import attention, linear, partials, rowwise, store
 from model_runner.cpu import experts as mixing
 from model_runner.cpu.attention_work import AttentionWork
 from model_runner.cpu.division import item_columns, row_blocks
@@ -111,7 +111,7 @@ class CpuBackend:
             self._output_rows[: len(batch.output_rows)] = batch.output_rows
             for (_, items_a_block, _), cut in self._cuts.items():
                 cut.blocks[0] = row_blocks(int(cut.rows[0]), items_a_block, self._threads)
-            self._work.divide(batch)
+            self._work.divide(batch, self._page_tables)
             self._workers.run(program)
 
         return run
@@ -176,7 +176,7 @@ class CpuBackend:
         work, cache, add = self._work, self._pool.cache(layer, self._page_tables), self._program.add
         out = self._buffer("attended", self._model.heads * self._model.head_size)
         add(attention.attend, work.tasks, queries.values, work.heads, work.step, cache, work.scratch, work.partials)
-        add(attention.finish, work.blocks, work.partials, work.heads, work.step, work.scratch, out)
+        add(partials.finish, work.blocks, work.partials, work.heads, work.step, out)
         return Rows(out, queries.count)
 
     def keep_outputs(self, residual: Rows, attended: Rows) -> tuple[Rows, Rows]:

@@ -13,7 +13,7 @@ from model_runner.cpu.layout import Format
 from model_runner.cpu.products import SharedCode
 from model_runner.cpu.restorer import Restorer
 from model_runner.cpu.tile import Tile
-from model_runner.cpu.winograd import Crosser, WinogradTile
+from model_runner.cpu.winograd import WinogradTile
 from model_runner.disk_cache import kept
 
 
@@ -26,8 +26,7 @@ def tile_addresses(instructions: InstructionSet, form: Format) -> Array:
 def shared_code(instructions: InstructionSet, form: Format) -> SharedCode:
     crossed = Format(16, crossed=instructions.winograd_rows > 0)
     restorer = _engine(instructions, form).get_function_address("restore") if form.stepped else 0
-    crosser = _engine(instructions, crossed).get_function_address("cross") if crossed.crossed else 0
-    return SharedCode(tile_addresses(instructions, crossed), restorer, crosser)
+    return SharedCode(tile_addresses(instructions, crossed), restorer)
 
 
 def _heights(instructions: InstructionSet, form: Format) -> range:
@@ -56,8 +55,6 @@ def format_module(instructions: InstructionSet, form: Format, machine: Any) -> A
         (WinogradTile if form.crossed else Tile)(source, instructions, form, rows).emit()
     if form.stepped:
         Restorer(source, instructions, form).emit()
-    if form.crossed:
-        Crosser(source, instructions, form).emit()
     module = llvm.parse_assembly(str(source))
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()  # variables become registers; the loops are already as they should be

@@ -6,7 +6,6 @@ import numpy as np
 
 SPAN = 256  # inputs of a row that share a scale; their products are summed in int32
 RUN = 32  # inputs in the smallest group of quantised weights
-SKIP = 64  # a product can start at any multiple of this many inputs, as attention's do at each page
 
 # The left side is an array of these, at [row, piece of the row].
 PIECE = np.dtype(
@@ -14,11 +13,10 @@ PIECE = np.dtype(
         ("values", np.int16, SPAN),
         ("scale", np.float32),
         ("total", np.float32),  # of a query's values, scaled
-        ("sums", np.int32, SPAN // RUN),  # of each run
-        ("double_sums", np.int32, SPAN // RUN),  # at an even place, of that run and the next
-        ("crossings", np.int32, SPAN // SKIP),  # see winograd.py; by where the product starts
-        ("outliers", np.int64),  # see winograd.py; for the whole piece
-        ("padding", np.int32, 8),  # to whole cache lines
+        ("outliers", np.int64),  # see winograd.py
+        ("crossing", np.int32),  # likewise
+        ("padding", np.int32, 11),  # to whole cache lines
+        ("sums", np.int32, 2 * SPAN // RUN),  # of each run; then of the two runs that each is one of
     ],
     align=True,
 )
@@ -32,7 +30,6 @@ STREAMS = 4
 COPY_WEIGHTS = 16384
 COPY_STREAM_STRIDE = 2 * COPY_WEIGHTS // STREAMS + 1024  # bytes; the streams then fall in different cache sets
 
-WIDEST_STRIP = 64
 RESULT_WIDTH = SPAN + 16  # floats from one row of a result to the next, which then fall in different cache sets
 
 

@@ -9,7 +9,7 @@ from model_runner.cpu.jit import Array, native
 from model_runner.cpu.layout import COPY_STREAM_STRIDE, RESULT_WIDTH, STREAMS
 from model_runner.cpu.machine import prefetch_all
 from model_runner.cpu.memory import by_thread
-from model_runner.cpu.products import NO_CROSSER, SharedCode, Strips, multiply, multiply_in_parts, shifted
+from model_runner.cpu.products import SharedCode, Strips, multiply, multiply_in_parts, shifted
 from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimum, store
 
 PANEL = 64  # the most columns in one item of work; every width is padded with zeros to a multiple
@@ -21,6 +21,7 @@ WRITE, ADD, SILU, GELU_TANH = range(4)  # what is done with a product
 class Matrix(NamedTuple):
     strips: Strips
     groups: Array  # what `strips.groups` points to
+    crossings: Array  # see `multiply_in_parts`
     scales: Array  # by column
     bias: Array
     inputs: int
@@ -84,13 +85,13 @@ def multiply_block(
     for row in range(first, last):
         prefetch_all(out[row, start : start + width])
     if last - first >= matrix.shared_from:
-        copy = scratch.copies[thread]
-        multiply_in_parts(matrix.shared, x[first:last], strips, matrix.inputs, columns, copy, products)
+        crossings, copy = matrix.crossings[strip : strip + columns // strips.width], scratch.copies[thread]
+        multiply_in_parts(matrix.shared, x[first:last], strips, crossings, matrix.inputs, copy, products)
     else:
         # One pass streams the weights. Several passes work on one strip while they fetch the next.
         single_pass = last - first <= len(matrix.tiles)
         upcoming = strips.address + (TURNS_AHEAD * 4 * strips.width if single_pass else strips.strip_stride)
-        multiply(matrix.tiles, NO_CROSSER, x[first:last], 0, strips, matrix.inputs, columns, products, upcoming)
+        multiply(matrix.tiles, x[first:last], 0, strips, matrix.inputs, columns, products, upcoming)
 
     for row in range(first, last):
         sums, result = products[row - first], out[row]

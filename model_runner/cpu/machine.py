@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from model_runner.cpu.emitter import I32, I64, emit_stack_room
+from model_runner.cpu.emitter import I32, I64
 from model_runner.cpu.jit import Array, instruction, native
 from model_runner.cpu.simd import call_llvm
 
@@ -26,21 +26,11 @@ def address_of(typing: Any, array: Any) -> Any:
 
 
 @instruction
-def int16_pointer(typing: Any, address: Any) -> Any:
+def int32_pointer(typing: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.inttoptr(values[0], ir.IntType(16).as_pointer())
+        return builder.inttoptr(values[0], I32.as_pointer())
 
-    return types.CPointer(types.int16)(types.int64), emit
-
-
-@instruction
-def stack_room(typing: Any, size: Any) -> Any:
-    """The address of a constant number of bytes, on whole cache lines, that last until the kernel returns."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return emit_stack_room(builder, size.literal_value)
-
-    return (types.int64(size), emit) if isinstance(size, types.IntegerLiteral) else None
+    return types.CPointer(types.int32)(types.int64), emit
 
 
 @instruction

@@ -6,8 +6,8 @@ from torch.nn.functional import pad
 
 from model_runner.cpu.generated import shared_code, tile_addresses
 from model_runner.cpu.instructions import InstructionSet
-from model_runner.cpu.jit import Array, standalone
-from model_runner.cpu.layout import STREAMS, Format
+from model_runner.cpu.jit import Array, native, standalone
+from model_runner.cpu.layout import SPAN, STREAMS, Format
 from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Matrix
 from model_runner.cpu.memory import Arena, padded
 from model_runner.cpu.products import (
@@ -29,7 +29,7 @@ from model_runner.cpu.simd import (
     store,
     where_at_least,
 )
-from model_runner.cpu.winograd import PEAK_LIMIT
+from model_runner.cpu.winograd import PEAK_LIMIT, crossing
 from model_runner.parallel import in_parallel
 from model_runner.rounding import GROUPS
 from model_runner.weights import Weights, row_parts
@@ -57,11 +57,13 @@ class Packer:
         groups = self._arena.zeros(
             columns // width, inputs // form.group if form.group else 0, 2, width, dtype=np.int16
         )
+        pieces = -(-inputs // SPAN) if self._instructions.winograd_rows else 0
+        crossings = self._arena.zeros(columns // width, pieces, width, dtype=np.int32)
         scales, bias = self._arena.zeros(2, columns, dtype=np.float32)
         strips, tiles = strips_of(words, form.bits, groups), tile_addresses(self._instructions, form)
         shared_from = SHARED_FROM[form.bits] if form.stepped or form.bits == 16 else BLOCK_ROWS + 1  # never
         shared = shared_code(self._instructions, form)
-        return Matrix(strips, groups, scales, bias, inputs, tiles, int(form.stepped), shared_from, shared)
+        return Matrix(strips, groups, crossings, scales, bias, inputs, tiles, int(form.stepped), shared_from, shared)
 
     def fill(self, matrix: Matrix, copy: int, *sides: Weights) -> None:
         outputs, share = np.arange(len(sides[0].values)), PANEL // len(sides)
@@ -89,8 +91,9 @@ def _fill_part(matrix: Matrix, columns: Array, part: Weights) -> None:
         extra = matrix.inputs - values.shape[1]
         return (pad(values, (0, extra)) if extra else values).contiguous().numpy()
 
+    rounded = np.empty(matrix.inputs, np.int16)
     if matrix.strips.bits == 16:
-        _pack_floats(matrix, columns, padded_array(part.widened().float()), np.empty(matrix.inputs, np.int16))
+        _pack_floats(matrix, columns, padded_array(part.widened().float()), rounded)
         return
     assert part.scales is not None and part.zeros is not None
     # One of their groups may span several of ours.
@@ -99,10 +102,10 @@ def _fill_part(matrix: Matrix, columns: Array, part: Weights) -> None:
     codes = padded_array(part.values)
     if _format_for(part).stepped:
         matrix.scales[columns], steps, offsets = _whole_steps(part, codes, scales, zeros)
-        _pack_codes(matrix, columns, codes, steps.astype(np.int16), offsets.astype(np.int16))
+        _pack_codes(matrix, columns, codes, steps.astype(np.int16), offsets.astype(np.int16), rounded)
     else:
         matrix.scales[columns], halves = 1 / SCALE_BOOST, (scales * SCALE_BOOST).astype(np.float16)
-        _pack_codes(matrix, columns, codes, halves.view(np.int16), zeros.astype(np.int16))
+        _pack_codes(matrix, columns, codes, halves.view(np.int16), zeros.astype(np.int16), rounded)
 
 
 def _whole_steps(part: Weights, codes: Array, scales: Array, zeros: Array) -> tuple[Array, Array, Array]:
@@ -138,13 +141,27 @@ def _pack_floats(matrix: Matrix, columns: Array, weights: Array, rounded: Array)
         matrix.scales[column] = unit = safe_unit(weights[row])
         round_to(rounded, weights[row], unit)
         put_column(matrix.strips, column, rounded)
+        _cross(matrix, column, rounded)
 
 
 @standalone
-def _pack_codes(matrix: Matrix, columns: Array, codes: Array, steps: Array, offsets: Array) -> None:
+def _pack_codes(matrix: Matrix, columns: Array, codes: Array, steps: Array, offsets: Array, restored: Array) -> None:
+    size = len(restored) // steps.shape[1]
     for row, column in enumerate(columns):
         strip, lane = divmod(column, matrix.strips.width)
         for group in range(steps.shape[1]):
             matrix.groups[strip, group, 0, lane] = steps[row, group]
             matrix.groups[strip, group, 1, lane] = offsets[row, group]
         put_column(matrix.strips, column, codes[row])
+        if matrix.stepped and matrix.crossings.size:
+            for group in range(steps.shape[1]):
+                for i in range(group * size, (group + 1) * size, LANES):
+                    store(restored, i, load(codes[row], i) * steps[row, group] - offsets[row, group])
+            _cross(matrix, column, restored)
+
+
+@native
+def _cross(matrix: Matrix, column: int, weights: Array) -> None:
+    strip, lane = divmod(column, matrix.strips.width)
+    for piece in range(matrix.crossings.shape[1]):
+        matrix.crossings[strip, piece, lane] = crossing(weights[piece * SPAN : (piece + 1) * SPAN])

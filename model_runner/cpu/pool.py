@@ -16,7 +16,7 @@ from scheduler.plan import PAGE_TOKENS
 class Pool:
     def __init__(self, model: Architecture, instructions: InstructionSet, bits: int, pages: int) -> None:
         self._model, self._bits, self._tiles = model, bits, tile_addresses(instructions, Format(bits))
-        self._shared = shared_code(instructions, Format(16))
+        self._crossed_tiles = shared_code(instructions, Format(16)).tiles
         width, turn = instructions.columns, Format(bits).inputs_per_turn
         self.head_size = size = padded(model.head_size, max(width, turn))
         self._page_stride = model.page_depth * model.kv_heads
@@ -26,17 +26,17 @@ class Pool:
             for inputs, columns in ((size, PAGE_TOKENS), (PAGE_TOKENS, size))
         )
         self._scales = zeros(entries, 2 if bits == 16 else 4, PAGE_TOKENS, huge_pages=True)
-        self._arrays = [*self._keys, *self._values, self._scales]
+        crossed = bits == 16 and instructions.winograd_rows > 0
+        self._crossings = zeros(entries, PAGE_TOKENS * crossed, dtype=np.int32, huge_pages=True)
+        self._arrays = [*self._keys, *self._values, self._scales] + [self._crossings] * crossed
         self.bytes = sum(array.nbytes for array in self._arrays)
 
     def cache(self, layer: Attention, page_tables: Array) -> Cache:
         first = layer.depth * self._model.kv_heads
         keys, values = (strips_of(words[:, first], self._bits) for words in (self._keys, self._values))
         table, window = page_tables[layer.group], layer.window or self._model.context
-        entry_bytes = self._keys.strides[1]
-        return Cache(
-            keys, values, self._scales[first:], entry_bytes, self._page_stride, table, window, self._tiles, self._shared
-        )
+        by_entry = self._scales[first:], self._crossings[first:], self._keys.strides[1]
+        return Cache(keys, values, *by_entry, self._page_stride, table, window, self._tiles, self._crossed_tiles)
 
     def copy(self, copies: list[tuple[int, int]]) -> None:
         sources, destinations = np.array(copies).T

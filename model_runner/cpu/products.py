@@ -1,14 +1,29 @@
 """Integer products: how floats become int16, how strips are laid out, and how tiles cover a product."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
-from model_runner.cpu.jit import Array, native
-from model_runner.cpu.layout import COPY_STREAM_STRIDE, COPY_WEIGHTS, RESULT_WIDTH, RUN, SPAN, STREAMS, WIDEST_STRIP
-from model_runner.cpu.machine import address_of, call, int16_pointer, prefetch_all, stack_room
-from model_runner.cpu.simd import LANES, absolute, fma, largest, load, maximum, splat, store, total
+from model_runner.cpu.jit import Array, instruction, native
+from model_runner.cpu.layout import COPY_STREAM_STRIDE, COPY_WEIGHTS, RESULT_WIDTH, RUN, SPAN, STREAMS
+from model_runner.cpu.machine import CACHE_LINE, address_of, call, int32_pointer, prefetch, prefetch_all
+from model_runner.cpu.simd import (
+    HALVES,
+    LANES,
+    WORDS,
+    absolute,
+    broadcast,
+    fma,
+    largest,
+    load,
+    maximum,
+    sixteen_vectors,
+    splat,
+    store,
+    total,
+    total_of_each,
+)
 from model_runner.cpu.winograd import PEAK_LIMIT, crossing, outliers
 
 INT16_LIMIT = 32767
@@ -17,9 +32,8 @@ INT16_LIMIT = 32767
 LENGTH_LIMIT = 46300
 SMALLEST_SCALE = 1e-30
 STEP_MARGIN = 1.04  # on a unit: rounding to codes, or their steps to integers, lengthens a vector by less than this
-NO_CROSSER = 0
-CROSSINGS_BYTES = 4 * WIDEST_STRIP
 
+Right = tuple[int, int, int]  # a strip's address, its stream stride, and its groups
 Fetch = tuple[int, int, int]  # an address, its stream stride, and how much of each stream goes with one turn
 
 
@@ -29,7 +43,11 @@ def safe_scale(x: Array, peak_limit: int) -> np.float32:
     for i in range(0, len(x), LANES):
         value = load(x, i)
         peak, squares = maximum(peak, absolute(value)), fma(value, value, squares)
-    return np.float32(max(largest(peak) / peak_limit, math.sqrt(total(squares)) / LENGTH_LIMIT, SMALLEST_SCALE))
+    by_peak, by_length = (
+        largest(peak) * np.float32(1 / peak_limit),
+        np.sqrt(total(squares)) * np.float32(1 / LENGTH_LIMIT),
+    )
+    return np.float32(max(by_peak, by_length, np.float32(SMALLEST_SCALE)))
 
 
 @native
@@ -43,7 +61,7 @@ def safe_unit(weights: Array) -> np.float32:
 
 @native
 def round_to(out: Array, x: Array, scale: np.float32) -> None:
-    inverse = splat(1 / scale)
+    inverse = splat(np.float32(1) / scale)
     for i in range(0, len(x), LANES):
         store(out, i, load(x, i) * inverse)
 
@@ -58,13 +76,20 @@ def to_pieces(out: Array, row: int, x: Array) -> None:
         piece = out[row, first // SPAN]
         round_to(piece.values, x[first : first + SPAN], piece.scale)
     for first in range(0, len(x), SPAN):
-        piece, part = out[row, first // SPAN], x[first : first + SPAN]
-        piece.crossings[0], piece.outliers = crossing(piece.values[: len(part)]), outliers(piece.values[: len(part)])
-        for i in range(0, len(part), RUN):
-            # Summed after rounding, so that a zero point takes away exactly what it added to the product.
-            piece.sums[i // RUN] = total(load(piece.values, i) + load(piece.values, i + LANES))
-        for run in range(0, len(part) // RUN, 2):
-            piece.double_sums[run] = piece.sums[run] + piece.sums[run + 1]
+        piece, count = out[row, first // SPAN], min(SPAN, len(x) - first)
+        piece.crossing, piece.outliers = crossing(piece.values[:count]), outliers(piece.values[:count])
+        _sum_runs(piece.values, piece.sums)
+
+
+@native
+def _sum_runs(values: Array, sums: Array) -> None:
+    """After rounding, so that a zero point takes away exactly what it added to the product."""
+    lanes = sixteen_vectors()
+    for run in range(SPAN // RUN):
+        store(lanes, run * LANES, load(values, run * RUN) + load(values, run * RUN + LANES))
+    for run in range(SPAN // RUN):
+        store(lanes, (SPAN // RUN + run) * LANES, load(lanes, run * LANES) + load(lanes, (run ^ 1) * LANES))
+    store(sums, 0, total_of_each(lanes))
 
 
 class Strips(NamedTuple):
@@ -80,11 +105,10 @@ class Strips(NamedTuple):
 
 
 class SharedCode(NamedTuple):
-    """What multiplies many rows by the same weights. An address is zero where its step is not needed."""
+    """What multiplies many rows by the same weights."""
 
-    tiles: Array  # of int16
+    tiles: Array  # of int16; Winograd's, where that pays
     restorer: int
-    crosser: int
 
 
 def strips_of(words: Array, bits: int, groups: Array | None = None) -> Strips:
@@ -100,11 +124,16 @@ def shifted(strips: Strips, offset: int, groups_offset: int) -> Strips:
 
 
 @native
-def _words(strips: Strips, strip: int, word: int) -> Any:
-    """The two halves of one word of each of a strip's columns."""
-    turn, stream = word // STREAMS, word % STREAMS
-    at = strips.address + strip * strips.strip_stride + turn * 4 * strips.width + stream * strips.stream_stride
-    return int16_pointer(at)
+def _address(strips: Strips, strip: int, turn: int, stream: int) -> int:
+    """Of one word of each of a strip's columns."""
+    return strips.address + strip * strips.strip_stride + turn * 4 * strips.width + stream * strips.stream_stride
+
+
+@native
+def _place(strips: Strips, index: int) -> tuple[int, int, int]:
+    """An input's turn, its stream, and its lowest bit in the word."""
+    word, shift = divmod(index // 2 * strips.bits, 16)
+    return word // STREAMS, word % STREAMS, index % 2 * 16 + shift
 
 
 @native
@@ -120,105 +149,109 @@ def put_column(strips: Strips, column: int, values: Array) -> None:
 
 @native
 def _put_column(strips: Strips, strip: int, lane: int, values: Array, fields: int, bits: int) -> None:
-    for word in range(len(values) // (2 * fields)):
-        halves, even, odd = _words(strips, strip, word), 0, 0
-        for field in range(fields):
-            even |= values[2 * (word * fields + field)] << bits * field
-            odd |= values[2 * (word * fields + field) + 1] << bits * field
-        halves[2 * lane], halves[2 * lane + 1] = even, odd
+    for turn in range(len(values) // (2 * fields * STREAMS)):
+        for stream in range(STREAMS):
+            part, word = values[2 * fields * (turn * STREAMS + stream) :], 0
+            for i in range(2 * fields):
+                word |= np.uint16(part[i]) << (i % 2 * 16 + i // 2 * bits)
+            int32_pointer(_address(strips, strip, turn, stream))[lane] = word
 
 
 @native
 def get_column(strips: Strips, column: int, out: Array) -> None:
     strip, lane = divmod(column, strips.width)
     for i in range(len(out)):
-        word, shift = i // 2 * strips.bits // 16, i // 2 * strips.bits % 16
-        half = _words(strips, strip, word)[2 * lane + i % 2]
-        out[i] = half if strips.bits == 16 else half >> shift & (1 << strips.bits) - 1
+        turn, stream, shift = _place(strips, i)
+        field = int32_pointer(_address(strips, strip, turn, stream))[lane] >> shift
+        out[i] = np.int16(field) if strips.bits == 16 else field & (1 << strips.bits) - 1
 
 
 @native
 def put_input(strips: Strips, index: int, values: Array) -> None:
-    word, shift = index // 2 * strips.bits // 16, index // 2 * strips.bits % 16
-    others = ~((1 << strips.bits) - 1 << shift)
+    turn, stream, shift = _place(strips, index)
     for strip in range(len(values) // strips.width):
-        halves, source = _words(strips, strip, word), values[strip * strips.width :]
-        for lane in range(strips.width):
-            halves[2 * lane + index % 2] = halves[2 * lane + index % 2] & others | source[lane] << shift
+        words, source = _address(strips, strip, turn, stream), values[strip * strips.width :]
+        for lane in range(0, strips.width, LANES):
+            _put_fields(words + 4 * lane, address_of(source[lane:]), shift, (1 << strips.bits) - 1 << shift)
+
+
+@instruction
+def _put_fields(typing: Any, words: Any, values: Any, shift: Any, mask: Any) -> Any:
+    """Sixteen int16 replace the masked bits of sixteen words."""
+
+    def emit(context: Any, b: Any, signature: Any, arguments: Any) -> None:
+        at, source = (b.inttoptr(arguments[0], WORDS.as_pointer()), b.inttoptr(arguments[1], HALVES.as_pointer()))
+        shifts, masks = (broadcast(b, b.trunc(number, WORDS.element)) for number in arguments[2:])
+        fields = b.and_(b.shl(b.zext(b.load(source, align=2), WORDS), shifts), masks)
+        b.store(b.or_(b.and_(b.load(at, align=4), b.not_(masks)), fields), at, align=4)
+
+    return types.void(*[types.int64] * 4), emit
 
 
 @native
 def multiply(
-    tiles: Array,
-    crosser: int,
-    x: Array,
-    skipped: int,
-    strips: Strips,
-    inputs: int,
-    columns: int,
-    out: Array,
-    upcoming: int,
+    tiles: Array, x: Array, skipped: int, strips: Strips, inputs: int, columns: int, out: Array, upcoming: int
 ) -> None:
     """out = x @ strips[:inputs, :columns], meanwhile fetching strips of that shape at `upcoming`.
 
     If some inputs of x are `skipped`, this continues their product, and adds to `out`.
     Inputs are rounded up to whole turns, and columns to whole strips.
     """
-    _cover(tiles, crosser, x, skipped, strips, inputs, columns, out, (upcoming, strips.stream_stride, 4 * strips.width))
+    for strip in range(-(-columns // strips.width)):
+        offset = strip * strips.strip_stride
+        right = strips.address + offset, strips.stream_stride, strips.groups + strip * strips.groups_stride
+        fetch = upcoming + offset, strips.stream_stride, 4 * strips.width
+        _cover(tiles, x, skipped, right, inputs, strips.bits, address_of(out) + 4 * strip * strips.width, fetch)
 
 
 @native
 def multiply_in_parts(
-    code: SharedCode, x: Array, strips: Strips, inputs: int, columns: int, copy: Array, out: Array
+    code: SharedCode, x: Array, strips: Strips, crossings: Array, inputs: int, copy: Array, out: Array
 ) -> None:
-    """The bits of `multiply`, for many rows. All use a part of a strip while it is in the first cache, as int16."""
-    most = SPAN if code.crosser else COPY_WEIGHTS // strips.width
+    """The bits of `multiply`, for many rows. All use a part of a strip while it is in the first cache, as int16.
+
+    `crossings` are at [strip, piece, column]. They have no pieces unless the tiles are Winograd's.
+    """
+    most = SPAN if crossings.size else COPY_WEIGHTS // strips.width
     group_bytes = strips.groups_stride * SPAN // inputs
     turn_bytes = strips.width * strips.bits // 4  # of each stream, for a turn of int16
-    words = strips.address  # strips lie end to end
-    for strip in range(columns // strips.width):
+    # The first pass over a part of int16 reads it from end to end. Fetches need to keep only just ahead of that.
+    lag = (
+        min(most, inputs) // (2 * STREAMS) * turn_bytes // 2 // -(-len(x) // len(code.tiles))
+        if strips.bits == 16
+        else 0
+    )
+    words, crossed = strips.address, address_of(crossings)  # strips lie end to end
+    for strip in range(len(crossings)):
         for first in range(0, inputs, most):
-            count, address, stride = min(most, inputs - first), words, strips.stream_stride
+            count, right = min(most, inputs - first), (words, strips.stream_stride, crossed)
             if strips.bits < 16:
                 groups = strips.groups + strip * strips.groups_stride + first // SPAN * group_bytes
-                address, stride = address_of(copy), COPY_STREAM_STRIDE
-                call(code.restorer, (words, strips.stream_stride, groups, count, address))
+                call(code.restorer, (words, strips.stream_stride, groups, count, address_of(copy)))
+                right = address_of(copy), COPY_STREAM_STRIDE, crossed
             words += count // (2 * STREAMS) * turn_bytes
-            part, fetch = Strips(address, strips.width, 16, 0, stride, 0, 0), (words, strips.stream_stride, turn_bytes)
-            _cover(code.tiles, code.crosser, x, first, part, count, strips.width, out[0, strip * strips.width :], fetch)
+            for _ in range(4 * strips.width // CACHE_LINE if crossings.size else 0):
+                prefetch(crossed + 4 * strips.width)
+                crossed += CACHE_LINE
+            fetch = words - lag, strips.stream_stride, turn_bytes
+            _cover(code.tiles, x, first, right, count, 16, address_of(out) + 4 * strip * strips.width, fetch)
 
 
 @native
-def _cover(
-    tiles: Array,
-    crosser: int,
-    x: Array,
-    skipped: int,
-    strips: Strips,
-    inputs: int,
-    columns: int,
-    out: Array,
-    fetch: Fetch,
-) -> None:
-    rows, tallest, turns = len(x), len(tiles), (inputs * strips.bits + STREAMS * 32 - 1) // (STREAMS * 32)
+def _cover(tiles: Array, x: Array, skipped: int, right: Right, inputs: int, bits: int, out: int, fetch: Fetch) -> None:
+    """One strip, in as few passes as the tiles allow."""
+    rows, tallest, turns = len(x), len(tiles), (inputs * bits + STREAMS * 32 - 1) // (STREAMS * 32)
     passes = 1 if rows <= tallest else (rows + tallest - 1) // tallest
     height, taller = (rows, 0) if passes == 1 else divmod(rows, passes)
     upcoming, upcoming_stride, step = fetch
-    # The passes over a strip share the fetching, so that memory is busy during all of them.
+    # The passes share the fetching, so that memory is busy during all of them.
     step = step if passes == 1 else step // passes + 1
-    column, address, groups, pieces = 0, strips.address, strips.groups, address_of(x) + skipped // SPAN * x.itemsize
-    crossings = stack_room(CROSSINGS_BYTES)
-    while column < columns:
-        if crosser:
-            groups = crossings
-            call(crosser, (address, strips.stream_stride, crossings, inputs))
-        row = 0
-        for index in range(passes):
-            count = height + (index < taller)
-            right = (address, strips.stream_stride, groups)
-            left = (pieces + row * x.strides[0], x.strides[0], skipped, inputs)
-            result = (address_of(out) + 4 * (row * RESULT_WIDTH + column),)
-            fetched = (upcoming + address - strips.address + index * step * turns, upcoming_stride, step)
-            call(tiles[count - 1], right + left + result + fetched)
-            row += count
-        column, address, groups = column + strips.width, address + strips.strip_stride, groups + strips.groups_stride
+    pieces = address_of(x) + skipped // SPAN * x.itemsize
+    for index in range(passes):
+        count = height + (index < taller)
+        left, fetched = (
+            (pieces, x.strides[0], skipped, inputs),
+            (upcoming + index * step * turns, upcoming_stride, step),
+        )
+        call(tiles[count - 1], right + left + (out,) + fetched)
+        pieces, out = pieces + count * x.strides[0], out + 4 * count * RESULT_WIDTH

@@ -10,12 +10,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from model_runner.cpu.emitter import I32
+from model_runner.cpu.emitter import F32, I16, I32, I64, emit_stack_room
 from model_runner.cpu.jit import instruction, native
 
 LANES = 16
 LOG2_E = float(np.log2(np.e))
-FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+FLOATS, WORDS, HALVES = (ir.VectorType(kind, LANES) for kind in (F32, I32, I16))
 
 Vector = Any  # in annotations; compiled code sees VECTOR
 
@@ -132,14 +132,47 @@ def load(typing: Any, array: Any, index: Any) -> Any:
     return VECTOR(array, types.int64), emit
 
 
+def _sixteen_at_once(combine: Callable[..., Any]) -> Callable[..., Any]:
+    """Lane i is vector i of an array, reduced. That takes a third of the instructions that one at a time would."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        first = _lanes_at(context, builder, signature.args[0], values[0], I32(0))
+        vectors = [builder.load(builder.gep(first, [I32(index)]), align=1) for index in range(LANES)]
+        while (half := len(vectors) // 2) > 0:
+            picks = [WORDS([lane for lane in range(2 * LANES) if lane & half == side]) for side in (0, half)]
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [combine(builder, *(builder.shuffle_vector(*two, pick) for pick in picks)) for two in pairs]
+        return vectors[0]
+
+    return instruction(lambda typing, array: (VECTOR(array), emit))
+
+
+total_of_each, largest_of_each = _sixteen_at_once(ir.IRBuilder.fadd), _sixteen_at_once(_larger)
+
+
+@instruction
+def sixteen_vectors(typing: Any) -> Any:
+    """An array for those two, on the stack."""
+    kind = types.float32[::1]
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array, room = context.make_array(kind)(context, builder), emit_stack_room(builder, 4 * LANES * LANES)
+        data = builder.inttoptr(room, FLOATS.element.as_pointer())
+        context.populate_array(array, data=data, shape=[I64(LANES**2)], strides=[I64(4)], itemsize=4, meminfo=None)
+        return array._getvalue()
+
+    return kind(), emit
+
+
 @instruction
 def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
-    """Into an array of integers, rounds to the nearest integer, which must fit."""
+    """Into an array of integers, rounds to the nearest integer, which must fit it and be within 2**22."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         lanes = values[2]
         if isinstance(array.dtype, types.Integer):
-            rounded = builder.bitcast(builder.fadd(lanes, FLOATS([ROUNDER] * LANES)), WORDS)
+            rounder = FLOATS([ROUNDER] * LANES)
+            rounded = builder.sub(*(builder.bitcast(v, WORDS) for v in (builder.fadd(lanes, rounder), rounder)))
             lanes = builder.trunc(rounded, ir.VectorType(ir.IntType(array.dtype.bitwidth), LANES))
         builder.store(lanes, _lanes_at(context, builder, array, *values[:2]), align=1)
 

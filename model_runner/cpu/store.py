@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
+from model_runner.cpu.layout import SPAN
 from model_runner.cpu.machine import prefetch_all
 from model_runner.cpu.products import (
     SMALLEST_SCALE,
-    SharedCode,
     Strips,
     put_column,
     put_input,
@@ -18,11 +18,12 @@ from model_runner.cpu.products import (
     shifted,
 )
 from model_runner.cpu.rowwise import normalize
-from model_runner.cpu.simd import LANES, LOG2_E, absolute, largest, load, maximum, minimum, splat, store
+from model_runner.cpu.simd import LANES, LOG2_E, absolute, largest, load, maximum, splat, store, total
 from model_runner.cpu.winograd import PEAK_LIMIT, crossing
 from scheduler.plan import PAGE_TOKENS
 
-VALUE_LIMIT = 8191  # leaves room to add an attention weight in int16, and for a weighted sum in int32
+SPLIT = SPAN  # positions with a softmax of their own; a query's weights for them are one piece
+VALUE_LIMIT = 8191  # leaves room for a weighted sum in int32
 KEY, VALUE, OFFSET = 0, 1, 2  # rows of an entry's scales. Narrow formats have offsets too, OFFSET rows further on.
 TASK_FIELDS = 7  # in a row of `Step.tasks`
 
@@ -33,12 +34,13 @@ class Cache(NamedTuple):
     keys: Strips  # of entry 0, with a column for each token
     values: Strips  # of entry 0, with an input for each token
     scales: Array  # [entry, KEY or VALUE, token]
+    crossings: Array  # of keys, at [entry, token]; empty unless Winograd's tile can multiply them
     entry_bytes: int
     page_stride: int
     page_table: Array  # [slot, index]
     window: int
     tiles: Array
-    shared: SharedCode  # for many queries, if it has a crosser
+    crossed_tiles: Array
 
 
 class Step(NamedTuple):
@@ -46,7 +48,7 @@ class Step(NamedTuple):
     positions: Array
     blocks: Array  # (first row, last row): neighbouring rows of one chunk, cut so that no two blocks share a word
     tasks: Array  # (first and last row, first and last split, which partial result of each row, first and last KV head)
-    partials_per_row: Array  # one number
+    partials: Array  # two numbers: how many partial results a query has, and how far apart they lie
 
 
 class Heads(NamedTuple):
@@ -86,29 +88,30 @@ def rotate_and_store(
     for row in range(first, last):
         position = step.positions[row]
         page, place = cache.page_table[step.slots[row], position // PAGE_TOKENS], position % PAGE_TOKENS
+        entry = page * cache.page_stride + kv
         for member in range(heads.per_kv + 2):
             part = member - heads.per_kv  # below zero a query, then KEY and VALUE
-            source = qkv[row, _head_start(heads, kv, member) :]
-            for i in range(heads.size):
-                head[i] = source[i]
+            copy_head(head, qkv[row, _head_start(heads, kv, member) :][: heads.size])
             if part != VALUE and len(gains):
                 normalize(head, gains[int(part == KEY)], heads.size, heads.epsilon, head)
             if part != VALUE and len(rotations):
                 _rotate(head, rotations[position, 0], rotations[position, 1])
             hadamard(head[: heads.size], heads.spread)
             if part < 0:
-                _keep_query(head, heads.score_scale, queries[kv, row * heads.per_kv + member])
+                _keep_query(head, heads.score_scale, cache, queries[kv, row * heads.per_kv + member])
                 continue
-            scales = cache.scales[page * cache.page_stride + kv]
+            scales = cache.scales[entry]
             if cache.keys.bits == 16:
                 scales[part, place] = _round_safely(head, codes) if part == KEY else _round_value(head, codes)
             else:
                 narrowed = _narrow(head[: heads.size], cache.keys.bits, heads.coverage, codes)
                 scales[part, place], scales[part + OFFSET, place] = narrowed
-            if part == KEY:
-                put_column(entry_of(cache, cache.keys, page, kv), place, codes)
-            else:
+            if part == VALUE:
                 put_input(entry_of(cache, cache.values, page, kv), place, codes)
+                continue
+            put_column(entry_of(cache, cache.keys, page, kv), place, codes)
+            if cache.crossings.size:
+                cache.crossings[entry, place] = crossing(codes)
 
 
 @native
@@ -117,10 +120,29 @@ def _head_start(heads: Heads, kv: int, member: int) -> int:
 
 
 @native
+def copy_head(out: Array, head: Array) -> None:
+    """LLVM's own vector loops are unrolled so far that a head would run almost wholly in their slow remainder."""
+    whole = len(head) // LANES * LANES
+    for i in range(0, whole, LANES):
+        store(out, i, load(head, i))
+    for i in range(whole, len(head)):
+        out[i] = head[i]
+
+
+@native
 def _rotate(head: Array, cos: Array, sin: Array) -> None:
-    second = head[len(cos) :]
-    for i in range(len(cos)):
-        head[i], second[i] = head[i] * cos[i] - second[i] * sin[i], second[i] * cos[i] + head[i] * sin[i]
+    second, whole = head[len(cos) :], len(cos) // LANES * LANES
+    for i in range(0, whole, LANES):
+        x, y = _turned(load(head, i), load(second, i), load(cos, i), load(sin, i))
+        store(head, i, x)
+        store(second, i, y)
+    for i in range(whole, len(cos)):
+        head[i], second[i] = _turned(head[i], second[i], cos[i], sin[i])
+
+
+@native
+def _turned(x: Any, y: Any, cos: Any, sin: Any) -> tuple[Any, Any]:
+    return x * cos - y * sin, y * cos + x * sin
 
 
 @native
@@ -135,14 +157,16 @@ def hadamard(head: Array, size: int) -> None:
 
 
 @native
-def _keep_query(head: Array, score_scale: float, piece: Any) -> None:
+def _keep_query(head: Array, score_scale: float, cache: Cache, piece: Any) -> None:
     """Its scale gives scores in units of log 2."""
-    scale, values, total = _round_safely(head, piece.values), piece.values, 0
-    for i in range(len(head)):
-        total += values[i]
-    piece.crossings[0] = crossing(values[: len(head)])
-    piece.scale = scale * score_scale * LOG2_E
-    piece.total = piece.scale * total
+    piece.scale = _round_safely(head, piece.values) * score_scale * LOG2_E
+    if cache.crossings.size:
+        piece.crossing = crossing(piece.values[: len(head)])
+    if cache.keys.bits < 16:
+        sums = splat(0)
+        for i in range(0, len(head), LANES):
+            sums = sums + load(piece.values, i)
+        piece.total = piece.scale * total(sums)
 
 
 @native
@@ -154,13 +178,11 @@ def _round_safely(head: Array, codes: Array) -> np.float32:
 
 @native
 def _round_value(head: Array, codes: Array) -> np.float32:
-    """Even a NaN stays within the limit, since the page's next owner adds its weights to what is left there."""
     peak = splat(0)
     for i in range(0, len(head), LANES):
         peak = maximum(peak, absolute(load(head, i)))
     scale = np.float32(max(largest(peak) / VALUE_LIMIT, SMALLEST_SCALE))
-    for i in range(0, len(head), LANES):
-        store(codes, i, minimum(maximum(load(head, i) * (1 / scale), -VALUE_LIMIT), VALUE_LIMIT))
+    round_to(codes, head, scale)
     return scale
 
 

@@ -127,7 +127,7 @@ class Tile(StripReader):
         return broadcast(self.b, self.load(kind, at, self.row_starts[row], place), self.lanes)
 
     def _x_sum(self, row: int, run: Any) -> Any:
-        return self._of_row(row, I32, run, FIELDS["sums" if self.form.group == RUN else "double_sums"])
+        return self._of_row(row, I32, run, FIELDS["sums"] + (0 if self.form.group == RUN else 4 * SPAN // RUN))
 
     def _total(self, sums: Sums, row: int, vector: int) -> Any:
         b, parts = self.b, {shift: self.b.load(sums[row, vector, shift]) for shift in self.shifts}

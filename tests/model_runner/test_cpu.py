@@ -11,6 +11,7 @@ import numba
 import numpy as np
 import pytest
 import torch
+from msgspec import structs
 
 from model_runner.architecture import Mixture
 from model_runner.batch import Batch
@@ -22,7 +23,8 @@ from model_runner.cpu.layout import Format
 from model_runner.cpu.sampler import CpuSampler
 from model_runner.cpu.store import _round_value
 from model_runner.draws import SlotSampling
-from scheduler.messages import Sampling
+from scheduler.engine import Engine
+from scheduler.messages import Sampling, Submit
 from scheduler.plan import Admission, Chunk
 from tests.model_runner import harness
 
@@ -148,6 +150,28 @@ def test_products_keep_many_threads_busy(threads, rows, strip):
         across = width // item_columns(width, strip, threads)
         items = across * row_blocks(rows, across, threads)
         assert items / (-(-items // threads) * threads) > 0.7
+
+
+@pytest.mark.parametrize("flags", [{}, {"kv_cache_dtype": "int4"}, {"threads": 5}, {"speculation": "self"}], ids=str)
+@pytest.mark.parametrize("kv_heads", [2, 3, 6])
+def test_streams_that_read_a_prefix_together_get_the_bits_that_they_get_alone(flags, kv_heads):
+    model, prefix = harness.architecture(kv_heads=kv_heads), harness.random_tokens(800)
+    prompts = [prefix[:length] + [i] for i, length in enumerate([800, 800, 760, 250, 800, 510, *[600] * 18])]
+    prompts.insert(2, harness.random_tokens(300, seed=1))
+    submits = [Submit(i, prompt, 12, Sampling(logprobs=1)) for i, prompt in enumerate(prompts)]
+    runner = harness.random_runner(model, "cpu", max_num_seqs=32, kv_cache_tokens=8192, **flags)
+    alone = [harness.generate(Engine(runner), submit)[0] for submit in submits]
+
+    work, widest = runner._backend._work, []
+    divide = work.divide
+
+    def counting(*arguments):
+        divide(*arguments)
+        widest.extend(len(set(work.step.slots[task[0] : task[1]])) for task in work.step.tasks[: work.tasks.units[0]])
+
+    work.divide = counting
+    assert harness.generate(Engine(runner, structs.replace(runner.speculation, adaptive=False)), *submits) == alone
+    assert max(widest) >= 4
 
 
 def test_the_same_bits_however_products_are_cut():
