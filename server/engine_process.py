@@ -17,7 +17,7 @@ from scheduler.engine import Engine
 from scheduler.messages import Abort, Report
 from server.collector import calm_collector, defer_collector
 from server.grammar.matcher import Matchers
-from server.wire import FrameReader, Loaded, LoadFailed, ToEngine, frame, in_full
+from server.wire import FrameReader, GrammarsCome, Loaded, LoadFailed, ToEngine, frame, in_full
 
 READ_BYTES = 1 << 16
 PR_SET_PDEATHSIG = 1
@@ -62,11 +62,15 @@ def run(channel: Channel, load: Callable[[RunnerSettings, Callable[[str], None]]
         except StartupError as error:
             channel.send(LoadFailed(str(error)))
             return
-        engine = Engine(runner, runner.speculation, Matchers(Path(settings.folder), runner.info.vocabulary).start)
+        matchers = Matchers(Path(settings.folder), runner.info.vocabulary)
+        engine = Engine(runner, runner.speculation, matchers.start)
         calm_collector()
         channel.send(Loaded(runner.info))
         while True:
             for commands in channel.receive(wait=not engine.busy):
+                if isinstance(commands, GrammarsCome):
+                    matchers.prepare()
+                    continue
                 for command in in_full(commands):
                     if isinstance(command, Abort):
                         engine.abort(command.id)

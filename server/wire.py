@@ -31,7 +31,11 @@ class Again(Struct, frozen=True, tag=True):
     choice: int
 
 
-ToEngine = RunnerSettings | list[Submit | Again | Abort]
+class GrammarsCome(Struct, frozen=True, tag=True):
+    """The first is being checked. Meanwhile the engine can index the vocabulary, as the checker has to."""
+
+
+ToEngine = RunnerSettings | list[Submit | Again | Abort] | GrammarsCome
 FromEngine = Loaded | LoadFailed | Report
 
 

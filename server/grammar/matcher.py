@@ -54,6 +54,9 @@ class Matchers:
         self._loading = Lock()
         self._compiled = lru_cache(CACHED_GRAMMARS)(lambda lark: self._compiling.submit(self._compile, lark))
 
+    def prepare(self) -> None:
+        self._compiling.submit(self._load)
+
     def start(self, lark: str) -> "Matcher":
         return Matcher(self._compiled(lark), self._slow_lane, self._vocabulary)
 
@@ -63,9 +66,12 @@ class Matchers:
 
         return Compiler(self._folder)
 
-    def _compile(self, lark: str) -> Compiled:
+    def _load(self) -> "Compiler":
         with self._loading:
-            compiler = self._compiler
+            return self._compiler
+
+    def _compile(self, lark: str) -> Compiled:
+        compiler = self._load()
         return Compiled(compiler, compiler.compile(lark))
 
 
