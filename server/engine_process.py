@@ -68,12 +68,11 @@ def run(channel: Channel, load: Callable[[RunnerSettings, Callable[[str], None]]
         channel.send(Loaded(runner.info))
         while True:
             for commands in channel.receive(wait=not engine.busy):
-                if isinstance(commands, GrammarsCome):
-                    matchers.prepare()
-                    continue
                 for command in in_full(commands):
                     if isinstance(command, Abort):
                         engine.abort(command.id)
+                    elif isinstance(command, GrammarsCome):
+                        matchers.prepare()
                     else:
                         engine.submit(command)
             # When aborts leave nothing to do, the server still needs to hear that their pages are free.

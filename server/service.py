@@ -81,7 +81,7 @@ class Service:
         if grammar := translated.grammar:
             if not self._grammars_came:
                 self._grammars_came = True
-                self._send(GrammarsCome())
+                self._send([GrammarsCome()])
             with self._backlog.holding(translated):
                 await model.grammars.check(grammar, translated.sequences, caller, request.state.connection.is_gone)
         request.state.generation = generation = Generation(translated, model.prompter.vocabulary)

@@ -35,12 +35,13 @@ class GrammarsCome(Struct, frozen=True, tag=True):
     """The first is being checked. Meanwhile the engine can index the vocabulary, as the checker has to."""
 
 
-ToEngine = RunnerSettings | list[Submit | Again | Abort] | GrammarsCome
+Command = Submit | Again | Abort | GrammarsCome
+ToEngine = RunnerSettings | list[Command]
 FromEngine = Loaded | LoadFailed | Report
 
 
-def abridged(commands: list[Submit | Abort]) -> list[Submit | Again | Abort]:
-    short: list[Submit | Again | Abort] = [*commands[:1]]
+def abridged(commands: list[Submit | Abort]) -> list[Command]:
+    short: list[Command] = [*commands[:1]]
     for before, command in pairwise(commands):
         if isinstance(command, Submit) and isinstance(before, Submit) and _are_alike(before, command):
             short.append(Again(command.id, command.choice))
@@ -53,8 +54,8 @@ def _are_alike(first: Submit, second: Submit) -> bool:
     return first.prompt is second.prompt and replace(first, id=second.id, choice=second.choice) == second
 
 
-def in_full(commands: list[Submit | Again | Abort]) -> list[Submit | Abort]:
-    full: list[Submit | Abort] = []
+def in_full(commands: list[Command]) -> list[Submit | Abort | GrammarsCome]:
+    full: list[Submit | Abort | GrammarsCome] = []
     for command in commands:
         full.append(replace(full[-1], id=command.id, choice=command.choice) if isinstance(command, Again) else command)
     return full
