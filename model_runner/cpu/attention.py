@@ -1,7 +1,7 @@
 """Paged attention, on the same tile as the weights: its rows are the queries that share a KV head.
 
 A context is cut into splits at fixed positions. Each split gets a softmax of its own, and the splits are folded
-together from first to last. One thread may fold them all, or each may be left for `partials.finish`: the bits are the same.
+together from first to last. One thread may fold them all, or leave each to `partials.py`: the bits are the same.
 """
 
 from typing import NamedTuple

@@ -15,6 +15,7 @@ from model_runner.batch import Batch
 from model_runner.cpu import attention, linear, partials, rowwise, store
 from model_runner.cpu import experts as mixing
 from model_runner.cpu.attention_work import AttentionWork
+from model_runner.cpu.claiming import Claimer
 from model_runner.cpu.division import item_columns, row_blocks
 from model_runner.cpu.experts import Experts, Routes
 from model_runner.cpu.instructions import host_instruction_sets
@@ -30,7 +31,7 @@ from model_runner.draws import Draws, Samples
 from model_runner.settings import RunnerSettings, StartupError
 from model_runner.slots import SlotTables
 from model_runner.weights import GatedMlp, Weights
-from scheduler.plan import Capacity
+from scheduler.plan import PAGE_TOKENS, Capacity
 
 ACTIVATIONS = {"silu": linear.SILU, "gelu_tanh": linear.GELU_TANH}
 
@@ -90,6 +91,7 @@ class CpuBackend:
         model, threads = self._model, self._threads
         self._capacity, self._tokens, self._page_tables = capacity, tables.tokens.numpy(), tables.pages.numpy()
         self._pool = Pool(model, self._instructions, self._kv_bits, capacity.pages)
+        self._claimer = Claimer(self._pool.by_page, self._workers)
         self._work = AttentionWork(model, self._kv_bits, self._pool.head_size, capacity, threads)
         if model.mixture:
             self._routes = Routes.allocate(capacity.step_tokens, model.mixture.experts, model.mixture.chosen)
@@ -111,6 +113,7 @@ class CpuBackend:
             self._output_rows[: len(batch.output_rows)] = batch.output_rows
             for (_, items_a_block, _), cut in self._cuts.items():
                 cut.blocks[0] = row_blocks(int(cut.rows[0]), items_a_block, self._threads)
+            self._claimer.claim_through(self._page_tables[:, batch.slots, batch.positions // PAGE_TOKENS].max())
             self._work.divide(batch, self._page_tables)
             self._workers.run(program)
 
@@ -191,6 +194,7 @@ class CpuBackend:
         self._multiply(x, head, linear.WRITE, self._logits)
 
     def copy_pages(self, copies: list[tuple[int, int]]) -> None:
+        self._claimer.claim_through(max(destination for _, destination in copies))
         self._pool.copy(copies)
 
     def sample(self, draws: Draws) -> Callable[[], Samples]:

@@ -28,8 +28,9 @@ class Pool:
         self._scales = zeros(entries, 2 if bits == 16 else 4, PAGE_TOKENS, huge_pages=True)
         crossed = bits == 16 and instructions.winograd_rows > 0
         self._crossings = zeros(entries, PAGE_TOKENS * crossed, dtype=np.int32, huge_pages=True)
-        self._arrays = [*self._keys, *self._values, self._scales] + [self._crossings] * crossed
-        self.bytes = sum(array.nbytes for array in self._arrays)
+        arrays = [*self._keys, *self._values, self._scales] + [self._crossings] * crossed
+        self.by_page = [array.reshape(pages, -1) for array in arrays]
+        self.bytes = sum(array.nbytes for array in arrays)
 
     def cache(self, layer: Attention, page_tables: Array) -> Cache:
         first = layer.depth * self._model.kv_heads
@@ -39,7 +40,8 @@ class Pool:
         return Cache(keys, values, *by_entry, self._page_stride, table, window, self._tiles, self._crossed_tiles)
 
     def copy(self, copies: list[tuple[int, int]]) -> None:
-        sources, destinations = np.array(copies).T
-        for array in self._arrays:
-            by_page = array.reshape(len(array) // self._page_stride, -1)
-            by_page[destinations] = by_page[sources]
+        overwritten = {source for source, _ in copies} & {destination for _, destination in copies}
+        for array in self.by_page:
+            saved = {page: array[page].copy() for page in overwritten}
+            for source, destination in copies:
+                array[destination] = saved.get(source, array[source])

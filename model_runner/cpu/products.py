@@ -151,9 +151,9 @@ def put_column(strips: Strips, column: int, values: Array) -> None:
 def _put_column(strips: Strips, strip: int, lane: int, values: Array, fields: int, bits: int) -> None:
     for turn in range(len(values) // (2 * fields * STREAMS)):
         for stream in range(STREAMS):
-            part, word = values[2 * fields * (turn * STREAMS + stream) :], 0
+            part, word = values[2 * fields * (turn * STREAMS + stream) :], np.uint64(0)
             for i in range(2 * fields):
-                word |= np.uint16(part[i]) << (i % 2 * 16 + i // 2 * bits)
+                word |= np.uint64(np.uint16(part[i])) << np.uint64(i % 2 * 16 + i // 2 * bits)
             int32_pointer(_address(strips, strip, turn, stream))[lane] = word
 
 

@@ -156,7 +156,7 @@ def test_products_keep_many_threads_busy(threads, rows, strip):
 @pytest.mark.parametrize("kv_heads", [2, 3, 6])
 def test_streams_that_read_a_prefix_together_get_the_bits_that_they_get_alone(flags, kv_heads):
     model, prefix = harness.architecture(kv_heads=kv_heads), harness.random_tokens(800)
-    prompts = [prefix[:length] + [i] for i, length in enumerate([800, 800, 760, 250, 800, 510, *[600] * 18])]
+    prompts = [[*prefix[:length], i] for i, length in enumerate([800, 800, 760, 250, 800, 510, *[600] * 18])]
     prompts.insert(2, harness.random_tokens(300, seed=1))
     submits = [Submit(i, prompt, 12, Sampling(logprobs=1)) for i, prompt in enumerate(prompts)]
     runner = harness.random_runner(model, "cpu", max_num_seqs=32, kv_cache_tokens=8192, **flags)
