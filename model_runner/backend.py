@@ -76,7 +76,8 @@ class Backend(Protocol[Rows, Matrix]):
     def rotate_and_store(self, qkv: Rows, layer: Attention, gains: tuple[Tensor, Tensor] | None) -> Rows:
         """Norm each query and key head if there are gains, rotate them, store keys and values, and return queries."""
 
-    def attend(self, queries: Rows, layer: Attention) -> Rows: ...
+    def attend(self, queries: Rows, layer: Attention) -> Rows:
+        """In the last layer, only the rows that `keep_outputs` keeps need to be right."""
 
     def keep_outputs(self, residual: Rows, attended: Rows) -> tuple[Rows, Rows]:
         """Drop the rows that need no logits."""

@@ -34,8 +34,12 @@ def attend(
     cache: Cache,
     scratch: AttentionScratch,
     partials: Array,
+    needed: Array,
 ) -> None:
+    """`needed` counts, for each row, those before it whose results anything reads."""
     first_row, last_row, _, last_split, part, first_kv, last_kv = step.tasks[task]
+    if needed[first_row] == needed[last_row]:
+        return
     first, count = first_row * heads.per_kv, (last_row - first_row) * heads.per_kv
     x, folded = queries[:, first : first + count], part * step.partials[1] + first
     room = scratch.scores[thread], scratch.weights[thread], scratch.results[thread]

@@ -46,11 +46,13 @@ class AttentionWork:
         most_tasks = partial_rows * kv + 1  # each looks at the one after it
         shapes = [rows], [rows], [rows, 2], [most_tasks, TASK_FIELDS], [2]
         self.step = Step(*(zeros(*shape, dtype=np.int64) for shape in shapes))
+        self.rows_before, self.outputs_before = np.arange(rows + 1), np.zeros(rows + 1, np.int64)
         self.blocks, self.tasks = Items(np.zeros(1, np.int64), times=kv), Items(np.zeros(1, np.int64))
 
     def divide(self, batch: Batch, page_tables: Array) -> None:
         step, rows = self.step, len(batch.slots)
         step.slots[:rows], step.positions[:rows] = batch.slots, batch.positions
+        self.outputs_before[: rows + 1] = batch.output_rows.searchsorted(self.rows_before[: rows + 1])
         starts_block = batch.positions % self._block_rows == 0
         starts_block[batch.first_rows] = True
         firsts = np.flatnonzero(starts_block)

@@ -178,7 +178,9 @@ class CpuBackend:
     def attend(self, queries: Rows, layer: Attention) -> Rows:
         work, cache, add = self._work, self._pool.cache(layer, self._page_tables), self._program.add
         out = self._buffer("attended", self._model.heads * self._model.head_size)
-        add(attention.attend, work.tasks, queries.values, work.heads, work.step, cache, work.scratch, work.partials)
+        needed = work.outputs_before if layer == self._model.layers[-1] else work.rows_before
+        arguments = queries.values, work.heads, work.step, cache, work.scratch, work.partials, needed
+        add(attention.attend, work.tasks, *arguments)
         add(partials.finish, work.blocks, work.partials, work.heads, work.step, out)
         return Rows(out, queries.count)
 

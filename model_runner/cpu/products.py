@@ -197,11 +197,12 @@ def multiply(
     If some inputs of x are `skipped`, this continues their product, and adds to `out`.
     Inputs are rounded up to whole turns, and columns to whole strips.
     """
-    for strip in range(-(-columns // strips.width)):
-        offset = strip * strips.strip_stride
-        right = strips.address + offset, strips.stream_stride, strips.groups + strip * strips.groups_stride
+    column, offset, groups = 0, 0, strips.groups
+    while column < columns:
+        right = strips.address + offset, strips.stream_stride, groups
         fetch = upcoming + offset, strips.stream_stride, 4 * strips.width
-        _cover(tiles, x, skipped, right, inputs, strips.bits, address_of(out) + 4 * strip * strips.width, fetch)
+        _cover(tiles, x, skipped, right, inputs, strips.bits, address_of(out) + 4 * column, fetch)
+        column, offset, groups = column + strips.width, offset + strips.strip_stride, groups + strips.groups_stride
 
 
 @native

@@ -37,15 +37,6 @@ class StripReader(Emitter):
         mask = self.pairs([2**bits - 1 << shift] * self.pairs.count)
         return b.and_(halves, mask) if bits * (field + 1) < 16 else halves
 
-    def new_sum(self) -> Any:
-        return self.variable(ir.VectorType(I32, self.lanes * self.instructions.sums_per_word)(None))
-
-    def by_word(self, sums: Any) -> Any:
-        if self.instructions.sums_per_word == 1:
-            return sums
-        picks = (self.integers(list(range(half, 2 * self.lanes, 2))) for half in (0, 1))
-        return self.b.add(*(self.b.shuffle_vector(sums, sums, pick) for pick in picks))
-
     def next_group(self, fetch_ahead: int) -> Any:
         at = self.advance(self.groups, self.turn_bytes)
         self.fetch_turn(at, fetch_ahead * self.turn_bytes)

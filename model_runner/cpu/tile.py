@@ -31,10 +31,9 @@ class Tile(StripReader):
         self.floats = ir.VectorType(F32, self.lanes)
         # For one row, widening is half of the work. So the middle codes stay in place, and their sums are shifted.
         self.shifts = [0, 4, 8, 0] if (rows, form.bits) == (1, 4) else [0] * form.fields
-        x, row_stride, self.skipped, self.inputs, self.out, fetched, fetched_stride, self.fetch_step = (
-            self.own_arguments
-        )
-        self.x, self.fetched = self.variable(x), self.variable(fetched)
+        self.pieces, row_stride, self.skipped, self.inputs, self.out, *fetching = self.own_arguments
+        fetched, fetched_stride, self.fetch_step = fetching
+        self.x, self.fetched = self.variable(self.pieces), self.variable(fetched)
         self.row_starts = self.multiples(row_stride, rows)
         # Only a tile of int16 can be reading a copy while it fetches the original.
         self.fetched_streams = self.multiples(fetched_stride, STREAMS) if form.bits == 16 else self.streams
@@ -93,10 +92,13 @@ class Tile(StripReader):
 
     def _sum(self, values: Any, count: Any) -> Sums:
         cells = product(range(self.rows), range(self.vectors), set(self.shifts))
-        sums, step = {cell: self.new_sum() for cell in cells}, self.turns * self.form.inputs_per_turn
+        sums, step = {cell: self._new_sum(*cell[:2]) for cell in cells}, self.turns * self.form.inputs_per_turn
         with self.repeat(count, step):
             self._turn(sums, self.advance(values, 2 * step))
         return sums
+
+    def _new_sum(self, row: int, vector: int) -> Any:
+        return self.variable(ir.VectorType(I32, self.lanes * self.instructions.sums_per_word)(None))
 
     def _turn(self, sums: Sums, values: Any) -> None:
         b, ahead = self.b, self.advance(self.fetched, self.fetch_step)
@@ -132,4 +134,7 @@ class Tile(StripReader):
     def _total(self, sums: Sums, row: int, vector: int) -> Any:
         b, parts = self.b, {shift: self.b.load(sums[row, vector, shift]) for shift in self.shifts}
         total = reduce(b.add, (b.ashr(part, part.type([shift] * part.type.count)) for shift, part in parts.items()))
-        return self.by_word(total)
+        if self.instructions.sums_per_word == 1:
+            return total
+        picks = (self.integers(list(range(half, 2 * self.lanes, 2))) for half in (0, 1))
+        return b.add(*(b.shuffle_vector(total, total, pick) for pick in picks))

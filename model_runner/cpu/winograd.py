@@ -4,9 +4,10 @@ Winograd's identity trades a multiply for two additions:
 
     x1 * w1 + x2 * w2 = (x1 + w2) * (x2 + w1) - x1 * x2 - w1 * w2
 
-The last two terms, here called crossings, belong to one row or one column, so they are worked out once. In integers
-the identity is exact, and this tile gives the plain one's bits, so long as each x + w fits int16. Weights are kept
-small enough for that. Inputs would lose accuracy, so the few that are too large are marked, and multiplied again.
+The last two terms, with their signs, are here called crossings. Each belongs to one row or one column, so it is worked
+out once, and sums start from them. In integers the identity is exact, and this tile gives the plain one's bits, so long
+as each x + w fits int16. Weights are kept small enough for that. Inputs would lose accuracy, so the few that are too
+large are marked, and multiplied again.
 """
 
 from collections.abc import Iterator
@@ -33,7 +34,7 @@ PEAK_LIMIT = 16383  # any two values within this can be added
 
 @instruction
 def crossing(typing: Any, values: Any) -> Any:
-    """Of a row's or a column's int16. It may wrap around, as the sum that it is taken from does."""
+    """Of a row's or a column's int16. It may wrap around, as the sum that starts from it does."""
 
     def emit(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
         sums = cgutils.alloca_once_value(b, WORDS(None))
@@ -41,7 +42,7 @@ def crossing(typing: Any, values: Any) -> Any:
             for half in (0, 1):
                 picks = WORDS(list(range(half, 2 * LANES, 2)))
                 factors = (b.sext(b.shuffle_vector(side, side, picks), WORDS) for side in both)
-                b.store(b.add(b.load(sums), b.mul(*factors)), sums)
+                b.store(b.sub(b.load(sums), b.mul(*factors)), sums)
         return call_llvm(b, f"llvm.vector.reduce.add.v{LANES}i32", I32, b.and_(b.load(sums), COUPLED))
 
     return types.int32(values), emit
@@ -78,15 +79,18 @@ class WinogradTile(Tile):
 
     turns = TURNS
 
+    def _new_sum(self, row: int, vector: int) -> Any:
+        b, lanes, parts = self.b, self.lanes, self.instructions.sums_per_word
+        of_columns = self.load(self.integers, b.load(self.groups), 4 * lanes * vector)
+        crossings = b.add(of_columns, self._of_row(row, I32, self.pieces, FIELDS["crossing"]))
+        firsts = [lanes if part else lane for lane in range(lanes) for part in range(parts)]
+        return self.variable(b.shuffle_vector(crossings, self.integers(None), ir.VectorType(I32, len(firsts))(firsts)))
+
     def _piece_sums(self, piece: Any, values: Any, count: Any) -> Iterator[Any]:
-        b, strip = self.b, self.b.load(self.strip)
-        sums = self._sum(values, count)
+        strip, sums = self.b.load(self.strip), self._sum(values, count)
         for row in range(self.rows):
             self._repair(sums, row, piece, strip)
-        for row, vector in self.cells:
-            of_column = self.load(self.integers, b.load(self.groups), 4 * self.lanes * vector)
-            crossings = b.add(of_column, self._of_row(row, I32, piece, FIELDS["crossing"]))
-            yield b.sitofp(b.sub(self._total(sums, row, vector), crossings), self.floats)
+        return (self.b.sitofp(self._total(sums, *cell), self.floats) for cell in self.cells)
 
     def _repair(self, sums: Sums, row: int, piece: Any, strip: Any) -> None:
         """Takes away what a marked couple gave, and adds the four products that it should have."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 import llvmlite.binding as llvm
 import numba
 import numpy as np
+import psutil
 import pytest
 import torch
 from msgspec import structs
@@ -17,11 +18,15 @@ from model_runner.architecture import Mixture
 from model_runner.batch import Batch
 from model_runner.checkpoint import RandomCheckpoint
 from model_runner.cpu import backend, generated
+from model_runner.cpu.claiming import Claimer
 from model_runner.cpu.division import item_columns, row_blocks
 from model_runner.cpu.instructions import INSTRUCTION_SETS, host_instruction_sets
 from model_runner.cpu.layout import Format
+from model_runner.cpu.memory import zeros
+from model_runner.cpu.pool import Pool
 from model_runner.cpu.sampler import CpuSampler
 from model_runner.cpu.store import _round_value
+from model_runner.cpu.workers import shared_workers
 from model_runner.draws import SlotSampling
 from scheduler.engine import Engine
 from scheduler.messages import Sampling, Submit
@@ -172,6 +177,26 @@ def test_streams_that_read_a_prefix_together_get_the_bits_that_they_get_alone(fl
     work.divide = counting
     assert harness.generate(Engine(runner, structs.replace(runner.speculation, adaptive=False)), *submits) == alone
     assert max(widest) >= 4
+
+
+def test_a_page_that_one_copy_replaces_reaches_another_as_it_was():
+    pool = Pool(MODEL, host_instruction_sets()[0], 16, pages=4)
+    for array in pool.by_page:
+        array[:] = np.arange(4)[:, None]
+    pool.copy([(0, 1), (1, 2), (2, 0), (3, 3)])
+    assert all((array == np.array([2, 0, 1, 3])[:, None]).all() for array in pool.by_page)
+
+
+def test_claiming_memory_changes_nothing_and_stays_near_what_is_used():
+    rows, row_bytes = 400, 300_000
+    arrays = [zeros(rows, row_bytes, dtype=np.uint8) for _ in range(3)]
+    arrays[0][2], claimer = 7, Claimer(arrays, shared_workers(2))
+    before = psutil.Process().memory_info().rss
+    for row in (0, 3, 100, 5):
+        claimer.claim_through(row)
+    assert 95 < (psutil.Process().memory_info().rss - before) / 3 / row_bytes < 130
+    claimer.claim_through(rows - 1)
+    assert [array.sum() for array in arrays] == [7 * row_bytes, 0, 0]
 
 
 def test_the_same_bits_however_products_are_cut():
