@@ -1,5 +1,7 @@
 """What is particular to the cpu back end: its instruction sets, and the limits of its integers."""
 
+import ctypes
+import mmap
 import os
 import re
 import subprocess
@@ -9,7 +11,6 @@ from dataclasses import replace
 import llvmlite.binding as llvm
 import numba
 import numpy as np
-import psutil
 import pytest
 import torch
 from msgspec import structs
@@ -191,10 +192,12 @@ def test_claiming_memory_changes_nothing_and_stays_near_what_is_used():
     rows, row_bytes = 400, 300_000
     arrays = [zeros(rows, row_bytes, dtype=np.uint8) for _ in range(3)]
     arrays[0][2], claimer = 7, Claimer(arrays, shared_workers(2))
-    before = psutil.Process().memory_info().rss
     for row in (0, 3, 100, 5):
         claimer.claim_through(row)
-    assert 95 < (psutil.Process().memory_info().rss - before) / 3 / row_bytes < 130
+    for array in arrays:
+        resident = np.zeros(-(-array.size // mmap.PAGESIZE), np.uint8)
+        assert ctypes.CDLL(None).mincore(array.ctypes, ctypes.c_size_t(array.size), resident.ctypes) == 0
+        assert 100 < (resident & 1).mean() * rows < 120
     claimer.claim_through(rows - 1)
     assert [array.sum() for array in arrays] == [7 * row_bytes, 0, 0]
 
