@@ -34,11 +34,11 @@ def attend(
     cache: Cache,
     scratch: AttentionScratch,
     partials: Array,
-    needed: Array,
+    needed_before: Array,
 ) -> None:
-    """`needed` counts, for each row, those before it whose results anything reads."""
+    """`needed_before` counts the rows before each whose results matter. The others keep whatever `partials` held."""
     first_row, last_row, _, last_split, part, first_kv, last_kv = step.tasks[task]
-    if needed[first_row] == needed[last_row]:
+    if needed_before[first_row] == needed_before[last_row]:
         return
     first, count = first_row * heads.per_kv, (last_row - first_row) * heads.per_kv
     x, folded = queries[:, first : first + count], part * step.partials[1] + first

@@ -1,7 +1,7 @@
-"""Takes memory from the system on all threads at once, just before it is used.
+"""Takes memory from the system on several threads at once, just before it is used.
 
-Left to the kernels, one thread would fault each huge page in while the others wait. In a virtual machine whose host
-must find the memory too, that can take 5 ms a page, or a tenth of a prompt's time.
+Otherwise one thread often faults in a row of huge pages while the others wait. In a virtual machine whose host
+must find the memory too, that can take 5 ms a page.
 """
 
 import mmap
@@ -36,4 +36,5 @@ class Claimer:
 def _touch(item: int, thread: int, layouts: Array, span: Array) -> None:
     address, stride = layouts[item]
     for offset in range(span[0] * stride, span[1] * stride, SMALL_PAGE_BYTES):
-        atomic_add(address + offset, 0)
+        atomic_add(address + offset, 1)  # LLVM would drop the write from adding zero
+        atomic_add(address + offset, -1)

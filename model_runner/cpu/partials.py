@@ -41,12 +41,12 @@ def fold(results: Array, parts: Array) -> None:
 @native
 def finish(item: int, thread: int, partials: Array, heads: Heads, step: Step, out: Array) -> None:
     block, kv = divmod(item, heads.kv)
-    (first_row, last_row), (parts, apart) = step.blocks[block], step.partials
+    (first_row, last_row), (most, apart) = step.blocks[block], step.partials
     first, last = first_row * heads.per_kv, last_row * heads.per_kv
-    results, parts = partials[kv, first:last], min(parts, step.positions[last_row - 1] // SPLIT + 1)
-    for part in range(parts):
+    results, count = partials[kv, first:last], min(most, step.positions[last_row - 1] // SPLIT + 1)
+    for part in range(count):
         prefetch_all(partials[kv, part * apart + first : part * apart + last])
-    for part in range(1, parts):
+    for part in range(1, count):
         fold(results, partials[kv, part * apart + first :])
     for query in range(len(results)):
         result = results[query]

@@ -216,12 +216,9 @@ def multiply_in_parts(
     most = SPAN if crossings.size else COPY_WEIGHTS // strips.width
     group_bytes = strips.groups_stride * SPAN // inputs
     turn_bytes = strips.width * strips.bits // 4  # of each stream, for a turn of int16
-    # The first pass over a part of int16 reads it from end to end. Fetches need to keep only just ahead of that.
-    lag = (
-        min(most, inputs) // (2 * STREAMS) * turn_bytes // 2 // -(-len(x) // len(code.tiles))
-        if strips.bits == 16
-        else 0
-    )
+    # Fetching a whole part ahead is further than memory likes, so it is held back by half of one pass's share.
+    share = min(most, inputs) // (2 * STREAMS) * turn_bytes // -(-len(x) // len(code.tiles))
+    lag = share // 2 if strips.bits == 16 else 0  # the restorer reads its part all at once
     words, crossed = strips.address, address_of(crossings)  # strips lie end to end
     for strip in range(len(crossings)):
         for first in range(0, inputs, most):

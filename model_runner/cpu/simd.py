@@ -152,7 +152,7 @@ total_of_each, largest_of_each = _sixteen_at_once(ir.IRBuilder.fadd), _sixteen_a
 
 @instruction
 def sixteen_vectors(typing: Any) -> Any:
-    """An array for those two, on the stack."""
+    """An array of that size on the stack, as `total_of_each` and `largest_of_each` take."""
     kind = types.float32[::1]
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:

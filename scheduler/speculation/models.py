@@ -12,7 +12,6 @@ from scheduler.plan import Admission, Chunk, Runner, StepPlan, TokenWrite
 from scheduler.sequence import Sequence
 from scheduler.speculation.drafting import Draft, Round
 from scheduler.speculation.estimates import ROW_STEPS, Acceptance
-from scheduler.speculation.ngram import NgramDrafter
 
 MOST_DRAFTS = 7
 LOOKAHEAD = 3  # whether to draft on is judged by the best of this many further steps
@@ -23,8 +22,7 @@ PAYBACK_STEPS = 100  # the most steps over which catching up is expected to pay 
 
 
 class ModelDrafter(ABC):
-    def __init__(self, name: str, runner: Runner, ngrams: NgramDrafter | None) -> None:
-        self._ngrams = ngrams  # they lengthen its drafts at no cost
+    def __init__(self, name: str, runner: Runner) -> None:
         self._name, self._runner, self._capacity = name, runner, runner.capacity
         self._overall = Acceptance(prior=0.8)
         self._faded_at = 0
@@ -54,8 +52,6 @@ class ModelDrafter(ABC):
                 if self._rate_going_on(round, drafts, active, 0.0) <= stopping:
                     break
         for draft in drafts:
-            if self._ngrams and draft.tokens:
-                self._ngrams.extend(draft, length)
             round.offer(draft)
 
     def _empty_drafts(self, round: Round, length: int | None) -> list[Draft]:
@@ -137,8 +133,8 @@ class SelfDrafter(ModelDrafter):
 class SeparateDrafter(ModelDrafter):
     """A smaller model with its own slots, pages and prefix cache. It reads a sequence only once drafts are wanted."""
 
-    def __init__(self, name: str, runner: Runner, ngrams: NgramDrafter | None) -> None:
-        super().__init__(name, runner, ngrams)
+    def __init__(self, name: str, runner: Runner) -> None:
+        super().__init__(name, runner)
         self.pages = PageTables(self._capacity)
         # A sequence as this model has it: the same tokens, with other pages. `planned` counts no drafts.
         self.shadows: dict[Sequence, Sequence] = {}

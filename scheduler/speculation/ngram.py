@@ -26,38 +26,28 @@ class _History:
         self._text = ""
         self._distance = 0  # back to the text that was copied last
 
-    def match(self, drafted: list[int]) -> tuple[int, int]:
-        """The length of the best match for the latest tokens, drafted ones too, and how far back it is."""
-        self._text += _characters(self._tokens[len(self._text) :])
-        text, distances = self._text + _characters(drafted), [self._distance]
+    def match(self) -> tuple[int, int]:
+        """The length of the best match for the latest tokens, and how far back it is."""
+        # Ids that are not characters all become one, which at worst gives a poor match.
+        self._text += array("I", self._tokens[len(self._text) :]).tobytes().decode(UTF_32, "replace")
+        text, distances = self._text, []
         stop = len(text) - 1
         # A longer run ends no later than the latest shorter one, so together these pass over the text once.
         for size in GRAM_SIZES:
             if (start := text.rfind(text[-size:], 0, stop)) < 0:
                 break
             stop = start + size
-            distances.insert(1, len(text) - stop)
+            distances.append(len(text) - stop)
         # Stay with the text that was being copied unless another matches better.
-        lengths = {distance: self._match_length(drafted, distance) for distance in dict.fromkeys(distances)}
-        self._distance = max(lengths, key=lengths.__getitem__)
-        return lengths[self._distance], self._distance
+        self._distance = max(dict.fromkeys([self._distance, *reversed(distances)]), key=self._match_length)
+        return self._match_length(self._distance), self._distance
 
-    def _match_length(self, drafted: list[int], distance: int) -> int:
-        tokens, last, length = self._tokens, len(drafted) - 1, 0
-        most = min(MATCH_LENGTHS[-1], len(tokens) + len(drafted) - distance) if distance else 0
-        while length < most and _at(tokens, drafted, last - length) == _at(tokens, drafted, last - length - distance):
+    def _match_length(self, distance: int) -> int:
+        tokens, length = self._tokens, 0
+        most = min(MATCH_LENGTHS[-1], len(tokens) - distance) if distance else 0
+        while length < most and tokens[-1 - length] == tokens[-1 - length - distance]:
             length += 1
         return length
-
-
-def _at(tokens: list[int], drafted: list[int], index: int) -> int:
-    """Counts from the first drafted token."""
-    return tokens[index] if index < 0 else drafted[index]
-
-
-def _characters(tokens: list[int]) -> str:
-    """Ids that are not characters all become one, which at worst gives a poor match."""
-    return array("I", tokens).tobytes().decode(UTF_32, "replace")
 
 
 class NgramDrafter:
@@ -67,24 +57,19 @@ class NgramDrafter:
 
     def draft(self, round: Round, length: int | None) -> None:
         for sequence in round.streams:
-            self.extend(draft := Draft(sequence), length)
-            if draft.tokens:
-                round.offer(draft)
-
-    def extend(self, draft: Draft, length: int | None) -> None:
-        """To this length or, given None, for as long as it has a chance."""
-        sequence = draft.sequence
-        if sequence not in self._histories:
-            self._histories[sequence] = _History(sequence.tokens)
-        matched, distance = self._histories[sequence].match(draft.tokens)
-        if matched < (2 if length else 1):
-            return
-        most = min(length or MOST_DRAFTS, sequence.end - sequence.planned)
-        while len(draft.tokens) < most and (length or draft.chance >= LEAST_CHANCE):
-            # A match that runs into the present is a loop, and goes round again.
-            token = _at(sequence.tokens, draft.tokens, len(draft.tokens) - distance)
-            draft.add(token, self._acceptance[bisect_right(MATCH_LENGTHS, matched) - 1])
-            matched += 1
+            if sequence not in self._histories:
+                self._histories[sequence] = _History(sequence.tokens)
+            matched, distance = self._histories[sequence].match()
+            if matched < (2 if length else 1):
+                continue
+            draft = Draft(sequence)
+            for offset in range(min(length or MOST_DRAFTS, sequence.end - sequence.planned)):
+                # A match that runs into the present is a loop, and goes round again.
+                token = sequence.tokens[offset % distance - distance]
+                draft.add(token, self._acceptance[bisect_right(MATCH_LENGTHS, matched + offset) - 1])
+                if draft.chance < LEAST_CHANCE and not length:
+                    break
+            round.offer(draft)
 
     def forget(self, sequence: Sequence) -> None:
         self._histories.pop(sequence, None)

@@ -21,13 +21,13 @@ class Speculator:
         self._capacity, self._pages = capacity, pages
         self._length = None if speculation.adaptive else speculation.length
         self._lookups: list[Drafter] = [ForcedDrafter()]  # they cost no step, so always run
-        if ngrams := NgramDrafter() if speculation.ngram else None:
-            self._lookups.append(ngrams)
+        if speculation.ngram:
+            self._lookups.append(NgramDrafter())
         self._models: list[ModelDrafter] = []
         if speculation.draft_runner:
-            self._models.append(SeparateDrafter("draft", speculation.draft_runner, ngrams))
+            self._models.append(SeparateDrafter("draft", speculation.draft_runner))
         if speculation.self_runner:
-            self._models.append(SelfDrafter("self", speculation.self_runner, ngrams))
+            self._models.append(SelfDrafter("self", speculation.self_runner))
         knee = max(capacity.efficient_rows, LEAST_KNEE)
         self._costs = StepCosts(knee)
         self._most_streams = 2 * knee if speculation.adaptive else capacity.slots

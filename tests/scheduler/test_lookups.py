@@ -33,11 +33,10 @@ def test_the_first_in_the_queue_is_the_oldest_of_the_caller_with_fewest_running(
 
 
 @pytest.mark.parametrize("odd_one", [0, 0xFEFF, 0xD800, 1 << 31])
-@pytest.mark.parametrize("drafted", [0, 1, 5])
-def test_the_latest_occurrence_of_the_longest_run_is_found(odd_one, drafted):
+def test_the_latest_occurrence_of_the_longest_run_is_found(odd_one):
     tokens = random.Random(0).choices([1, 256, 70_000, odd_one], k=200)
-    for end in range(1 + drafted, len(tokens)):
-        length, distance = _History(tokens[: end - drafted]).match(tokens[end - drafted : end])
+    for end in range(1, len(tokens)):
+        length, distance = _History(tokens[:end]).match()
         assert tokens[end - length : end] == tokens[end - length - distance : end - distance]
         for size in GRAM_SIZES:
             if any(tokens[at : at + size] == tokens[end - size : end] for at in range(end - size)):
