@@ -7,9 +7,9 @@ together from first to last. One thread may fold them all, or leave each to `par
 from typing import NamedTuple
 
 from model_runner.cpu.jit import Array, native
-from model_runner.cpu.machine import address_of, prefetch_all
+from model_runner.cpu.machine import prefetch_all
 from model_runner.cpu.partials import clear, fold
-from model_runner.cpu.products import Strips, multiply, shifted
+from model_runner.cpu.products import Strips, multiply
 from model_runner.cpu.simd import LANES
 from model_runner.cpu.softmax import Split, softmax
 from model_runner.cpu.store import SPLIT, Cache, Heads, Step, entry_of
@@ -101,7 +101,7 @@ def _score(x: Array, size: int, cache: Cache, split: Split) -> None:
         for kv in range(split.first_kv, split.last_kv):
             entry = page * cache.page_stride + kv
             prefetch_all(cache.scales[entry])
-            keys = shifted(cache.keys, entry * cache.entry_bytes, address_of(cache.crossings[entry]))
+            keys = entry_of(cache, cache.keys, page, kv)
             if crossed:
                 prefetch_all(cache.crossings[entry])
             out = split.scores[(kv - split.first_kv) * x.shape[1], at:]

@@ -34,7 +34,8 @@ class Pool:
 
     def cache(self, layer: Attention, page_tables: Array) -> Cache:
         first = layer.depth * self._model.kv_heads
-        keys, values = (strips_of(words[:, first], self._bits) for words in (self._keys, self._values))
+        keys = strips_of(self._keys[:, first], self._bits, self._crossings[first].reshape(-1, self._keys.shape[-1]))
+        values = strips_of(self._values[:, first], self._bits)
         table, window = page_tables[layer.group], layer.window or self._model.context
         by_entry = self._scales[first:], self._crossings[first:], self._keys.strides[1]
         return Cache(keys, values, *by_entry, self._page_stride, table, window, self._tiles, self._crossed_tiles)

@@ -7,7 +7,7 @@ from numba import types
 
 from model_runner.cpu.jit import Array, instruction, native
 from model_runner.cpu.layout import COPY_STREAM_STRIDE, COPY_WEIGHTS, RESULT_WIDTH, RUN, SPAN, STREAMS
-from model_runner.cpu.machine import CACHE_LINE, address_of, call, int32_pointer, prefetch, prefetch_all
+from model_runner.cpu.machine import address_of, call, int32_pointer, prefetch_all
 from model_runner.cpu.simd import (
     HALVES,
     LANES,
@@ -43,10 +43,8 @@ def safe_scale(x: Array, peak_limit: int) -> np.float32:
     for i in range(0, len(x), LANES):
         value = load(x, i)
         peak, squares = maximum(peak, absolute(value)), fma(value, value, squares)
-    by_peak, by_length = (
-        largest(peak) * np.float32(1 / peak_limit),
-        np.sqrt(total(squares)) * np.float32(1 / LENGTH_LIMIT),
-    )
+    by_peak = largest(peak) * np.float32(1 / peak_limit)
+    by_length = np.sqrt(total(squares)) * np.float32(1 / LENGTH_LIMIT)
     return np.float32(max(by_peak, by_length, np.float32(SMALLEST_SCALE)))
 
 
@@ -219,18 +217,18 @@ def multiply_in_parts(
     # Fetching a whole part ahead is further than memory likes, so it is held back by half of one pass's share.
     share = min(most, inputs) // (2 * STREAMS) * turn_bytes // -(-len(x) // len(code.tiles))
     lag = share // 2 if strips.bits == 16 else 0  # the restorer reads its part all at once
-    words, crossed = strips.address, address_of(crossings)  # strips lie end to end
+    words = strips.address  # strips lie end to end
     for strip in range(len(crossings)):
         for first in range(0, inputs, most):
+            crossed = address_of(crossings[strip, first // SPAN])
             count, right = min(most, inputs - first), (words, strips.stream_stride, crossed)
             if strips.bits < 16:
                 groups = strips.groups + strip * strips.groups_stride + first // SPAN * group_bytes
                 call(code.restorer, (words, strips.stream_stride, groups, count, address_of(copy)))
                 right = address_of(copy), COPY_STREAM_STRIDE, crossed
             words += count // (2 * STREAMS) * turn_bytes
-            for _ in range(4 * strips.width // CACHE_LINE if crossings.size else 0):
-                prefetch(crossed + 4 * strips.width)
-                crossed += CACHE_LINE
+            if crossings.size:
+                prefetch_all(crossings[strip, first // SPAN + 1])  # past a strip's last lies the next strip's first
             fetch = words - lag, strips.stream_stride, turn_bytes
             _cover(code.tiles, x, first, right, count, 16, address_of(out) + 4 * strip * strips.width, fetch)
 
@@ -247,9 +245,7 @@ def _cover(tiles: Array, x: Array, skipped: int, right: Right, inputs: int, bits
     pieces = address_of(x) + skipped // SPAN * x.itemsize
     for index in range(passes):
         count = height + (index < taller)
-        left, fetched = (
-            (pieces, x.strides[0], skipped, inputs),
-            (upcoming + index * step * turns, upcoming_stride, step),
-        )
+        left = pieces, x.strides[0], skipped, inputs
+        fetched = upcoming + index * step * turns, upcoming_stride, step
         call(tiles[count - 1], right + left + (out,) + fetched)
         pieces, out = pieces + count * x.strides[0], out + 4 * count * RESULT_WIDTH

@@ -31,7 +31,7 @@ TASK_FIELDS = 7  # in a row of `Step.tasks`
 class Cache(NamedTuple):
     """One layer's part of the pool. Entry `page * page_stride + head` is one head of one page."""
 
-    keys: Strips  # of entry 0, with a column for each token
+    keys: Strips  # of entry 0, with a column for each token, and its crossings as groups
     values: Strips  # of entry 0, with an input for each token
     scales: Array  # [entry, KEY or VALUE, token]
     crossings: Array  # of keys, at [entry, token]; empty unless Winograd's tile can multiply them
@@ -63,7 +63,8 @@ class Heads(NamedTuple):
 
 @native
 def entry_of(cache: Cache, strips: Strips, page: int, kv: int) -> Strips:
-    return shifted(strips, (page * cache.page_stride + kv) * cache.entry_bytes, 0)
+    entry = page * cache.page_stride + kv
+    return shifted(strips, entry * cache.entry_bytes, entry * cache.crossings.strides[0])
 
 
 @native
