@@ -25,12 +25,17 @@ def tile_addresses(instructions: InstructionSet, form: Format) -> Array:
 
 def shared_code(instructions: InstructionSet, form: Format) -> SharedCode:
     crossed = Format(16, crossed=instructions.winograd_rows > 0)
-    restorer = _engine(instructions, form).get_function_address("restore") if form.stepped else 0
+    restorer = _engine(instructions, form).get_function_address("restore") if _restored(form) else 0
     return SharedCode(tile_addresses(instructions, crossed), restorer)
 
 
+def _restored(form: Format) -> bool:
+    return form.whole and form.bits < 16
+
+
 def _heights(instructions: InstructionSet, form: Format) -> range:
-    return range(1, (instructions.winograd_rows if form.crossed else instructions.rows[form.bits < 16]) + 1)
+    plain = instructions.rows[(form.bits < 16) + (form.bits < 12)]
+    return range(1, (instructions.winograd_rows if form.crossed else plain) + 1)
 
 
 @cache  # the engine owns the machine code
@@ -53,7 +58,7 @@ def format_module(instructions: InstructionSet, form: Format, machine: Any) -> A
     source.triple = machine.triple
     for rows in _heights(instructions, form):
         (WinogradTile if form.crossed else Tile)(source, instructions, form, rows).emit()
-    if form.stepped:
+    if _restored(form):
         Restorer(source, instructions, form).emit()
     module = llvm.parse_assembly(str(source))
     passes = llvm.create_new_module_pass_manager()

@@ -7,7 +7,28 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from model_runner.cpu.layout import FACTORS, NEGATIVE
+
 MultiplyAdd = Callable[[Any, Any, Any, Any], Any]  # (builder, sums, int16 pairs, int16 pairs) -> sums
+Unpack = Callable[[Any, Any, Any, int], Any]  # (builder, significands, factors, which byte of each half) -> int16
+
+
+def _filled(like: Any, value: int) -> Any:
+    return like.type([value] * like.type.count)
+
+
+def _look_up(b: Any, significands: Any, factors: Any, byte: int) -> Any:
+    table = ir.VectorType(ir.IntType(8), 2 * factors.type.count)(list(FACTORS) * (factors.type.count // 8))
+    found = _in_order("vpshufb")(b, b.bitcast(table, factors.type), b.and_(factors, _filled(factors, 15 << 8 * byte)))
+    return _in_order("vpmaddubsw")(b, significands, found)
+
+
+def _shift(b: Any, significands: Any, factors: Any, byte: int) -> Any:
+    def field(halves: Any, mask: int) -> Any:
+        return b.and_(b.lshr(halves, _filled(halves, 8 * byte)), _filled(halves, mask))
+
+    size = b.lshr(b.shl(field(significands, 255), field(factors, NEGATIVE - 1)), _filled(factors, 1))
+    return b.select(b.icmp_unsigned("!=", field(factors, NEGATIVE), factors.type(None)), b.neg(size), size)
 
 
 @dataclass(frozen=True)
@@ -17,11 +38,12 @@ class InstructionSet:
     multiply_add: MultiplyAdd
     lanes: int  # words in a register
     columns: int  # in a strip
-    rows: tuple[int, int]  # of the tallest tile: for int16, and for codes that it must widen
+    rows: tuple[int, int, int]  # of the tallest tile: for int16, for 12-bit floats, and for codes
     sums_per_word: int = 1
     fetch_into: int = 2  # the level of cache, for weights; Zen 5 does better with the first
     winograd_rows: int = 0  # of the tallest tile of winograd.py, where that pays
     add: Callable[[Any, Any, Any], Any] = ir.IRBuilder.add  # of int16 pairs, for that tile
+    unpack: Unpack = _look_up  # 12-bit weights
 
 
 # These are written as assembly because LLVM improves on its own intrinsics for the worse: it regroups the additions
@@ -42,23 +64,26 @@ def _multiply_then_add(b: Any, sums: Any, x: Any, w: Any) -> Any:
     return b.extract_value(both, 0)
 
 
-def _add_in_order(b: Any, x: Any, w: Any) -> Any:
-    return b.asm(ir.FunctionType(x.type, [x.type, w.type]), "vpaddw $2, $1, $0", "=v,v,v", [x, w], True)
+def _in_order(instruction: str) -> Callable[[Any, Any, Any], Any]:
+    def emit(b: Any, x: Any, y: Any) -> Any:
+        return b.asm(ir.FunctionType(x.type, [x.type, y.type]), f"{instruction} $2, $1, $0", "=v,v,v", [x, y], True)
+
+    return emit
 
 
 def _widening(b: Any, sums: Any, x: Any, w: Any) -> Any:
     return b.add(sums, b.mul(b.sext(x, sums.type), b.sext(w, sums.type)))
 
 
-_VNNI = InstructionSet("avx512-vnni", ("avx512bw", "avx512vnni"), _fused("vpdpwssd", "v"), 16, 64, (6, 6))
+_VNNI = InstructionSet("avx512-vnni", ("avx512bw", "avx512vnni"), _fused("vpdpwssd", "v"), 16, 64, (6, 6, 6))
+_ZEN_NEEDS = (*_VNNI.needs, "sse4a")  # only AMD's processors have SSE4a
 INSTRUCTION_SETS = (  # the fastest first
-    # Only AMD's processors have SSE4a.
-    replace(_VNNI, name="avx512-zen", needs=(*_VNNI.needs, "sse4a"), fetch_into=1, winograd_rows=5, add=_add_in_order),
+    replace(_VNNI, name="avx512-zen", needs=_ZEN_NEEDS, fetch_into=1, winograd_rows=5, add=_in_order("vpaddw")),
     _VNNI,
-    InstructionSet("avx512", ("avx512bw",), _multiply_then_add, 16, 64, (6, 6)),
-    InstructionSet("avx-vnni", ("avxvnni", "fma"), _fused("{vex} vpdpwssd", "x"), 8, 16, (6, 6)),
-    InstructionSet("avx2", ("avx2", "fma"), _multiply_then_add, 8, 16, (6, 5)),
-    InstructionSet("portable", (), _widening, 4, 16, (3, 2), sums_per_word=2),
+    InstructionSet("avx512", ("avx512bw",), _multiply_then_add, 16, 64, (6, 5, 6)),
+    InstructionSet("avx-vnni", ("avxvnni", "fma"), _fused("{vex} vpdpwssd", "x"), 8, 16, (6, 5, 6)),
+    InstructionSet("avx2", ("avx2", "fma"), _multiply_then_add, 8, 16, (6, 4, 5)),
+    InstructionSet("portable", (), _widening, 4, 16, (3, 2, 2), sums_per_word=2, unpack=_shift),
 )
 
 

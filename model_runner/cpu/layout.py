@@ -32,10 +32,17 @@ COPY_STREAM_STRIDE = 2 * COPY_WEIGHTS // STREAMS + 1024  # bytes; the streams th
 
 RESULT_WIDTH = SPAN + 16  # floats from one row of a result to the next, which then fall in different cache sets
 
+# What the significand of a 12-bit weight is multiplied by: see floats.py. The zero clears a byte that is not wanted.
+NEGATIVE = 8
+FACTORS = tuple(sign * (2**code // 2) for sign in (1, -1) for code in range(NEGATIVE))
+
 
 @dataclass(frozen=True)
 class Format:
-    """Each half of a word holds one int16, or several unsigned codes for successive pairs, lowest bits first."""
+    """Each half of a word holds one int16, or several unsigned codes for successive pairs, lowest bits first.
+
+    Twelve bits are the floats of floats.py.
+    """
 
     bits: int
     group: int | None = None  # inputs of a column that share two 16-bit numbers, which are kept in one more stream
@@ -44,8 +51,18 @@ class Format:
     crossed: bool = False  # int16, for the tile of winograd.py
 
     @property
+    def whole(self) -> bool:
+        """Whether each weight stands for an int16."""
+        return self.stepped or not self.group
+
+    @property
+    def words(self) -> int:
+        """That a turn takes from each stream, for each column."""
+        return 3 if self.bits == 12 else 1
+
+    @property
     def fields(self) -> int:
-        return 16 // self.bits
+        return 16 * self.words // self.bits
 
     @property
     def inputs_per_turn(self) -> int:

@@ -1,9 +1,11 @@
 """Lays weights out as strips, once, in the order that the tile reads them."""
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from model_runner.cpu.floats import power_of_two, put_floats
 from model_runner.cpu.generated import shared_code, tile_addresses
 from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.jit import Array, native, standalone
@@ -35,8 +37,8 @@ from model_runner.rounding import GROUPS
 from model_runner.weights import Weights, row_parts
 
 SCALE_BOOST = 256  # keeps small scales out of float16's subnormal range
-# The fewest rows that take a strip in parts. With fewer, one pass does, or widening codes in each pass costs less.
-SHARED_FROM = {16: 7, 8: 14, 4: 7}
+# Rows take a strip in parts if they need several passes. But for fewer than these, widening codes in each costs less.
+SHARED_FROM = {8: 14, 4: 7}
 
 
 class Packer:
@@ -53,7 +55,9 @@ class Packer:
         """A matrix with room for several sets of such weights, side by side."""
         form, width = _format_for(sides[0]), self._instructions.columns
         columns, inputs = copies * _columns(sides), padded(sides[0].values.shape[1], PANEL)
-        words = self._arena.zeros(STREAMS, columns // width, inputs // form.inputs_per_turn, width, dtype=np.int32)
+        words = self._arena.zeros(
+            STREAMS, columns // width, inputs // form.inputs_per_turn * form.words, width, dtype=np.int32
+        )
         groups = self._arena.zeros(
             columns // width, inputs // form.group if form.group else 0, 2, width, dtype=np.int16
         )
@@ -61,7 +65,7 @@ class Packer:
         crossings = self._arena.zeros(columns // width, pieces, width, dtype=np.int32)
         scales, bias = self._arena.zeros(2, columns, dtype=np.float32)
         strips, tiles = strips_of(words, form.bits, groups), tile_addresses(self._instructions, form)
-        shared_from = SHARED_FROM[form.bits] if form.stepped or form.bits == 16 else BLOCK_ROWS + 1  # never
+        shared_from = SHARED_FROM.get(form.bits, len(tiles) + 1) if form.whole else BLOCK_ROWS + 1  # never
         shared = shared_code(self._instructions, form)
         return Matrix(strips, groups, crossings, scales, bias, inputs, tiles, int(form.stepped), shared_from, shared)
 
@@ -81,7 +85,7 @@ def _columns(sides: tuple[Weights, ...]) -> int:
 
 def _format_for(weights: Weights) -> Format:
     if weights.zeros is None:
-        return Format(16)
+        return Format(12 if weights.scales is None and weights.values.dtype == torch.bfloat16 else 16)
     # A 4-bit step is some hundreds of units, and loses little by being rounded. An 8-bit one has to be made whole.
     return Format(weights.bits, GROUPS[weights.bits], stepped=weights.bits == 4 or weights.units is not None)
 
@@ -92,10 +96,10 @@ def _fill_part(matrix: Matrix, columns: Array, part: Weights) -> None:
         return (pad(values, (0, extra)) if extra else values).contiguous().numpy()
 
     rounded = np.empty(matrix.inputs, np.int16)
-    if matrix.strips.bits == 16:
+    if part.zeros is None:
         _pack_floats(matrix, columns, padded_array(part.widened().float()), rounded)
         return
-    assert part.scales is not None and part.zeros is not None
+    assert part.scales is not None
     # One of their groups may span several of ours.
     theirs = np.minimum(np.arange(0, matrix.inputs, GROUPS[part.bits]) // part.group, part.scales.shape[1] - 1)
     scales, zeros = (np.take(numbers.numpy(), theirs, axis=1) for numbers in (part.scales, part.zeros))
@@ -138,9 +142,13 @@ def _choose_units(codes: Array, inputs: int, scales: Array, zeros: Array, widene
 @standalone
 def _pack_floats(matrix: Matrix, columns: Array, weights: Array, rounded: Array) -> None:
     for row, column in enumerate(columns):
-        matrix.scales[column] = unit = safe_unit(weights[row])
+        unit = safe_unit(weights[row])
+        matrix.scales[column] = unit = unit if matrix.strips.bits == 16 else power_of_two(unit)
         round_to(rounded, weights[row], unit)
-        put_column(matrix.strips, column, rounded)
+        if matrix.strips.bits == 16:
+            put_column(matrix.strips, column, rounded)
+        else:
+            put_floats(matrix.strips, column, rounded)
         _cross(matrix, column, rounded)
 
 

@@ -122,7 +122,7 @@ def shifted(strips: Strips, offset: int, groups_offset: int) -> Strips:
 
 
 @native
-def _address(strips: Strips, strip: int, turn: int, stream: int) -> int:
+def word_address(strips: Strips, strip: int, turn: int, stream: int) -> int:
     """Of one word of each of a strip's columns."""
     return strips.address + strip * strips.strip_stride + turn * 4 * strips.width + stream * strips.stream_stride
 
@@ -152,7 +152,7 @@ def _put_column(strips: Strips, strip: int, lane: int, values: Array, fields: in
             part, word = values[2 * fields * (turn * STREAMS + stream) :], np.uint64(0)
             for i in range(2 * fields):
                 word |= np.uint64(np.uint16(part[i])) << np.uint64(i % 2 * 16 + i // 2 * bits)
-            int32_pointer(_address(strips, strip, turn, stream))[lane] = word
+            int32_pointer(word_address(strips, strip, turn, stream))[lane] = word
 
 
 @native
@@ -160,7 +160,7 @@ def get_column(strips: Strips, column: int, out: Array) -> None:
     strip, lane = divmod(column, strips.width)
     for i in range(len(out)):
         turn, stream, shift = _place(strips, i)
-        field = int32_pointer(_address(strips, strip, turn, stream))[lane] >> shift
+        field = int32_pointer(word_address(strips, strip, turn, stream))[lane] >> shift
         out[i] = np.int16(field) if strips.bits == 16 else field & (1 << strips.bits) - 1
 
 
@@ -168,7 +168,7 @@ def get_column(strips: Strips, column: int, out: Array) -> None:
 def put_input(strips: Strips, index: int, values: Array) -> None:
     turn, stream, shift = _place(strips, index)
     for strip in range(len(values) // strips.width):
-        words, source = _address(strips, strip, turn, stream), values[strip * strips.width :]
+        words, source = word_address(strips, strip, turn, stream), values[strip * strips.width :]
         for lane in range(0, strips.width, LANES):
             _put_fields(words + 4 * lane, address_of(source[lane:]), shift, (1 << strips.bits) - 1 << shift)
 

@@ -1,6 +1,5 @@
 """Generates the loop that turns part of a strip of codes into int16 weights, for many rows to share."""
 
-from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -16,22 +15,27 @@ class Restorer(StripReader):
         super().__init__(module, "restore", 2, instructions, form)
 
     def emit(self) -> None:
-        b, group = self.b, self.form.group
-        assert group
-        inputs, copy = self.own_arguments[0], self.variable(self.own_arguments[1])
+        form, inputs, copy = self.form, self.own_arguments[0], self.variable(self.own_arguments[1])
+        with self.repeat(inputs, form.group or form.inputs_per_turn):
+            numbers = self._numbers(form.group) if form.group else []
+            with self.repeat(I64(form.group or 0), form.inputs_per_turn):
+                self._turn(numbers, self.advance(copy, form.fields * self.turn_bytes))
+        self.b.ret_void()
+
+    def _numbers(self, group: int) -> list[list[Any]]:
+        """The next group's steps and offsets, by vector."""
         both_halves = ir.VectorType(I32, self.pairs.count)([half // 2 for half in range(self.pairs.count)])
-        with self.repeat(inputs, group):
-            at = self.next_group(fetch_ahead=COPY_WEIGHTS // self.instructions.columns // group)
-            by_vector = (self.steps_and_offsets(at, vector) for vector in range(self.vectors))
-            numbers = [[b.shuffle_vector(v, v, both_halves) for v in two] for two in by_vector]
-            with self.repeat(I64(group), self.form.inputs_per_turn):
-                self._turn(numbers, self.advance(copy, self.form.fields * self.turn_bytes))
-        b.ret_void()
+        at = self.next_group(fetch_ahead=COPY_WEIGHTS // self.instructions.columns // group)
+        by_vector = (self.steps_and_offsets(at, vector) for vector in range(self.vectors))
+        return [[self.b.shuffle_vector(v, v, both_halves) for v in two] for two in by_vector]
 
     def _turn(self, numbers: list[list[Any]], copy: Any) -> None:
-        b, turn = self.b, self.advance(self.strip, self.turn_bytes)
+        b, turn = self.b, self.advance(self.strip, self.form.words * self.turn_bytes)
         for stream in range(STREAMS):
-            for field, (vector, word) in product(range(self.form.fields), enumerate(self.words(turn, stream))):
-                (step, offset), pair = numbers[vector], stream * self.form.fields + field
+            by_field = [self.weights(turn, stream, field) for field in range(self.form.fields)]
+            for pair, vectors in enumerate(by_field, stream * self.form.fields):
                 place = pair % STREAMS * COPY_STREAM_STRIDE + pair // STREAMS * self.turn_bytes
-                self.store(b.sub(b.mul(self.codes(word, field), step), offset), copy, place + 4 * self.lanes * vector)
+                for vector, weights in enumerate(vectors):
+                    if numbers:
+                        weights = b.sub(b.mul(weights, numbers[vector][0]), numbers[vector][1])
+                    self.store(weights, copy, place + 4 * self.lanes * vector)

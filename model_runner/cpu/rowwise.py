@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from model_runner.cpu.floats import get_floats
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.linear import Matrix
 from model_runner.cpu.machine import from_half
@@ -24,7 +25,10 @@ def embed(
     out: Array,
 ) -> None:
     token, values = tokens[slots[row], positions[row]], out[row]
-    get_column(table.strips, token, values)
+    if table.strips.bits == 12:
+        get_floats(table.strips, token, values)
+    else:
+        get_column(table.strips, token, values)
     strip, lane = divmod(token, table.strips.width)
     count = table.groups.shape[1]
     for group in range(count):

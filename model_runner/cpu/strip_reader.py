@@ -1,5 +1,6 @@
 """What generated code needs to walk along one strip: its streams, its codes and its groups."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -25,12 +26,21 @@ class StripReader(Emitter):
     def multiples(self, stride: Any, count: int) -> list[Any]:
         return [self.b.mul(stride, I64(index)) for index in range(count)]
 
-    def words(self, turn: Any, stream: int) -> list[Any]:
-        places = range(0, self.turn_bytes, 4 * self.lanes)
-        return [self.load(self.pairs, turn, self.streams[stream], place) for place in places]
+    def words(self, turn: Any, stream: int, index: int = 0) -> Iterator[Any]:
+        places = range(index * self.turn_bytes, (index + 1) * self.turn_bytes, 4 * self.lanes)
+        return (self.load(self.pairs, turn, self.streams[stream], place) for place in places)
 
-    def codes(self, halves: Any, field: int, shift: int = 0) -> Any:
-        """One field's codes, still shifted left by `shift`."""
+    def weights(self, turn: Any, stream: int, field: int, shift: int = 0) -> list[Any]:
+        """One field's int16 or codes, by vector. Codes are still shifted left by `shift`."""
+        if self.form.bits != 12:
+            return [self._codes(halves, field, shift) for halves in self.words(turn, stream)]
+        b, (word, byte), weights = self.b, divmod(field, 2), []
+        for factors, significands in zip(self.words(turn, stream), self.words(turn, stream, 1 + word), strict=True):
+            lowered = b.lshr(factors, self.pairs([4] * self.pairs.count)) if word else factors
+            weights.append(self.instructions.unpack(b, significands, lowered, byte))
+        return weights
+
+    def _codes(self, halves: Any, field: int, shift: int) -> Any:
         b, bits = self.b, self.form.bits
         if bits * field > shift:
             halves = b.lshr(halves, self.pairs([bits * field] * self.pairs.count))

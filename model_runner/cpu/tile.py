@@ -101,20 +101,21 @@ class Tile(StripReader):
         return self.variable(ir.VectorType(I32, self.lanes * self.instructions.sums_per_word)(None))
 
     def _turn(self, sums: Sums, values: Any) -> None:
-        b, ahead = self.b, self.advance(self.fetched, self.fetch_step)
+        b, words = self.b, self.form.words
+        ahead = self.advance(self.fetched, b.mul(self.fetch_step, I64(words)))
         for pair, (stream, field) in enumerate(product(range(STREAMS), range(self.form.fields))):
-            if field == 0:
-                self.fetch_turn(ahead, self.fetched_streams[stream])
+            if field < words:
+                self.fetch_turn(ahead, self.fetched_streams[stream], field * self.turn_bytes)
             # A tall tile has no registers to keep the words in, so it loads them again for each field.
             if field == 0 or self.rows > 4:
-                words = self.words(self.advance(self.strip, 0), stream)  # hides from LLVM that it has them already
-            weights = [self.codes(word, field, self.shifts[field]) for word in words]
+                turn = self.advance(self.strip, 0)  # hides from LLVM that it has them already
+            weights = self.weights(turn, stream, field, self.shifts[field])
             for row in range(self.rows):
                 x = b.bitcast(self._of_row(row, I32, values, 4 * pair), self.pairs)
                 for vector, w in enumerate(weights):
                     cell = sums[row, vector, self.shifts[field]]
                     b.store(self.instructions.multiply_add(b, b.load(cell), x, w), cell)
-        self.advance(self.strip, self.turn_bytes)
+        self.advance(self.strip, words * self.turn_bytes)
 
     def _add_out(self, piece: Any, floats: Iterator[Any]) -> None:
         b = self.b

@@ -62,20 +62,21 @@ def multiply(matrix, x, blocks):
 
 
 @pytest.mark.parametrize("instructions", [*host_instruction_sets(), WIDE], ids=lambda i: i.name)
-@pytest.mark.parametrize("scheme", [(16, None), *product((8, 4), (None, 128, INPUTS))], ids=str)
+@pytest.mark.parametrize("scheme", [(16, None), (12, None), *product((8, 4), (None, 128, INPUTS))], ids=str)
 @pytest.mark.parametrize("seed", range(2))
 def test_any_number_of_rows_gives_the_same_right_product(instructions, scheme, seed):
     x = awkward_rows(seed)  # the weights too: each row then meets itself, in the largest sum that its length allows
     bits, group = scheme
-    weights = from_a_checkpoint(x, bits, group) if group else Weights(x)
-    if bits < 16 and not group:
+    weights = from_a_checkpoint(x, bits, group) if group else Weights(x.bfloat16() if bits == 12 else x)
+    if bits < 12 and not group:
         weights = quantize(weights, f"int{bits}", None, 1)
     packer = Packer(instructions, 1)
     matrix = packer.pack(weights)
+    assert matrix.strips.bits == bits
     together, *others = (multiply(matrix, x, blocks) for blocks in (1, 3, 4, 7, 14, 40))
     assert all(other.tolist() == together.tolist() for other in others)
     exact = x.double() @ weights.widened().double().T
-    lengths = x.norm(dim=1)[:, None] * weights.widened().norm(dim=1)
+    lengths = x.norm(dim=1)[:, None] * weights.widened().float().norm(dim=1)
     # Of 2,780 units in a row of equal values, an input can be off by a half, and a 4-bit weight by 4.25.
     error = (0.5 + 4.25 * (bits == 4)) / 2780
     assert ((torch.tensor(together) - exact).abs() <= error * lengths).all()
