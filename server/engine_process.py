@@ -17,7 +17,7 @@ from scheduler.engine import Engine
 from scheduler.messages import Abort, Report
 from server.collector import calm_collector, defer_collector
 from server.grammar.matcher import Matchers
-from server.wire import FrameReader, GrammarsCome, Loaded, LoadFailed, ToEngine, frame, in_full
+from server.wire import FrameReader, Loaded, LoadFailed, ToEngine, frame, in_full
 
 READ_BYTES = 1 << 16
 PR_SET_PDEATHSIG = 1
@@ -66,13 +66,12 @@ def run(channel: Channel, load: Callable[[RunnerSettings, Callable[[str], None]]
         engine = Engine(runner, runner.speculation, matchers.start)
         calm_collector()
         channel.send(Loaded(runner.info))
+        matchers.prepare()
         while True:
             for commands in channel.receive(wait=not engine.busy):
                 for command in in_full(commands):
                     if isinstance(command, Abort):
                         engine.abort(command.id)
-                    elif isinstance(command, GrammarsCome):
-                        matchers.prepare()
                     else:
                         engine.submit(command)
             # When aborts leave nothing to do, the server still needs to hear that their pages are free.

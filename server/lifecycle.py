@@ -120,6 +120,7 @@ async def _load(settings: Settings, engine: EngineClient) -> ServedModel:
     )
     model = ServedModel(settings.served_model_name or settings.model, folder, prompter, info)
     model_defaults(model)  # a bad generation config stops the start, not each request
+    model.grammars.prepare()
     return model
 
 

@@ -19,7 +19,7 @@ from server.intake import Intake
 from server.metrics import Metrics
 from server.model import ServedModel
 from server.reply import Reply, Writer
-from server.wire import GrammarsCome, ToEngine, abridged
+from server.wire import ToEngine, abridged
 
 INLINE_BODY_BYTES = 4096  # a larger body takes over a millisecond to tokenize, so a thread does it
 
@@ -37,7 +37,6 @@ class Service:
         self.model: ServedModel | None = None  # None while it loads
         self.draining = False
         self._send = send
-        self._grammars_came = False
         self._backlog = backlog
         self._ping_seconds = ping_seconds
         self._intakes: defaultdict[int, Intake] = defaultdict(Intake)
@@ -79,9 +78,6 @@ class Service:
         self._backlog.check(caller)
         translated = replace(translated, caller=caller, cache_scope=caller.to_bytes(4) + translated.cache_scope)
         if grammar := translated.grammar:
-            if not self._grammars_came:
-                self._grammars_came = True
-                self._send([GrammarsCome()])
             with self._backlog.holding(translated):
                 await model.grammars.check(grammar, translated.sequences, caller, request.state.connection.is_gone)
         request.state.generation = generation = Generation(translated, model.prompter.vocabulary)

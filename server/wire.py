@@ -31,11 +31,7 @@ class Again(Struct, frozen=True, tag=True):
     choice: int
 
 
-class GrammarsCome(Struct, frozen=True, tag=True):
-    """The first is being checked. Meanwhile the engine can index the vocabulary, as the checker has to."""
-
-
-Command = Submit | Again | Abort | GrammarsCome
+Command = Submit | Again | Abort
 ToEngine = RunnerSettings | list[Command]
 FromEngine = Loaded | LoadFailed | Report
 
@@ -54,8 +50,8 @@ def _are_alike(first: Submit, second: Submit) -> bool:
     return first.prompt is second.prompt and replace(first, id=second.id, choice=second.choice) == second
 
 
-def in_full(commands: list[Command]) -> list[Submit | Abort | GrammarsCome]:
-    full: list[Submit | Abort | GrammarsCome] = []
+def in_full(commands: list[Command]) -> list[Submit | Abort]:
+    full: list[Submit | Abort] = []
     for command in commands:
         full.append(replace(full[-1], id=command.id, choice=command.choice) if isinstance(command, Again) else command)
     return full

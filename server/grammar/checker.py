@@ -32,8 +32,6 @@ IsGone = Callable[[], bool]  # whether a client has hung up
 
 
 class GrammarChecker:
-    """Starts no process until the first grammar comes."""
-
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._idle: list[subprocess.Popen[bytes]] = []
@@ -41,6 +39,10 @@ class GrammarChecker:
         # A key has only a few places in that line, so that its flood cannot keep another key's grammar waiting.
         self._places = defaultdict[int, asyncio.Semaphore](lambda: asyncio.Semaphore(limits.GRAMMARS_AT_ONCE))
         self._faults: OrderedDict[bytes, tuple[asyncio.Task[str], list[IsGone]]] = OrderedDict()  # and who awaits each
+
+    def prepare(self) -> None:
+        """A child takes a while to index the vocabulary, so one is started before the first grammar."""
+        self._idle.append(self._take_child())
 
     async def check(self, grammar: Grammar, sequences: int, caller: int, is_gone: IsGone) -> None:
         try:
@@ -107,6 +109,8 @@ def _answer(folder: Path) -> None:
     from server.grammar.compiler import Compiler
 
     compiler = None
+    with suppress(ConstraintError):  # each grammar is then told why
+        compiler = Compiler(folder)
     for line in sys.stdin.buffer:
         reason = ""
         try:

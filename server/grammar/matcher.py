@@ -45,8 +45,6 @@ class Compiled:
 
 
 class Matchers:
-    """Costs nothing until the first grammar comes."""
-
     def __init__(self, folder: Path, vocabulary: int) -> None:
         self._folder, self._vocabulary = folder, vocabulary
         self._compiling = ThreadPoolExecutor(limits.GRAMMARS_AT_ONCE)
@@ -55,6 +53,7 @@ class Matchers:
         self._compiled = lru_cache(CACHED_GRAMMARS)(lambda lark: self._compiling.submit(self._compile, lark))
 
     def prepare(self) -> None:
+        """Index the vocabulary now. Later, that would pause the streams and delay the first grammar."""
         self._compiling.submit(self._load)
 
     def start(self, lark: str) -> "Matcher":

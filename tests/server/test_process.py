@@ -29,7 +29,7 @@ ENDLESS = {"prompt": [5], "max_tokens": 999_000}
 
 
 def engine_of(server):
-    children = psutil.Process(server.process.pid).children()  # a server that has seen a grammar has checkers too
+    children = psutil.Process(server.process.pid).children()  # grammar checkers too
     [engine] = [child for child in children if any(".engine" in word for word in child.cmdline())]
     return engine
 
