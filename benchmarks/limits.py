@@ -18,6 +18,7 @@ from model_runner.cpu.memory import zeros
 from model_runner.cpu.products import Strips, multiply, strips_of
 from model_runner.cpu.simd import LANES, load, splat, store
 from model_runner.cpu.workers import Items, Program, shared_workers
+from model_runner.weight_budget import CPU_BFLOAT16_BYTES
 
 READ_BYTES = 10**9  # not a power of two, which would put all the streams in the same cache sets
 AHEAD_BYTES = 256
@@ -33,9 +34,9 @@ class Machine:
         return f"{self.bandwidth / 1e9:.1f} GB/s and {self.multiplies / 1e9:.0f} billion 16-bit multiply-adds a second"
 
     def step_seconds(self, model: Architecture, context: int) -> float:
-        """For one stream, which reads the weights that it uses and its keys and values, all in 16 bits."""
+        """For one stream, which reads the bfloat16 weights that it uses, and its keys and values."""
         positions = sum(min(context, layer.window or context) for layer in model.layers)
-        return 2 * (model.active_parameters + 2 * positions * model.kv_heads * model.head_size) / self.bandwidth
+        return self._reading_seconds(model, 1, positions)
 
     def rate_limit(self, model: Architecture, figures: Figures, concurrency: int) -> float:
         """The best rate for the work in `figures` with no drafts, if reading and multiplying overlapped perfectly."""
@@ -43,10 +44,13 @@ class Machine:
         per_position = 2 * len(model.layers) * model.head_size
         products = figures["rows"] * (model.active_parameters - head) + written * head
         products += figures["positions attended"] * per_position * model.heads
-        read = (
-            written / concurrency * model.active_parameters + figures["positions read"] * per_position * model.kv_heads
-        )
-        return figures["rate"] * figures["seconds"] / max(products / self.multiplies, 2 * read / self.bandwidth)
+        reading = self._reading_seconds(model, written / concurrency, figures["positions read"] * len(model.layers))
+        return figures["rate"] * figures["seconds"] / max(products / self.multiplies, reading)
+
+    def _reading_seconds(self, model: Architecture, steps: float, positions: float) -> float:
+        """`positions` are summed over the layers."""
+        kv_bytes = 2 * 2 * positions * model.kv_heads * model.head_size
+        return (steps * model.active_parameters * CPU_BFLOAT16_BYTES + kv_bytes) / self.bandwidth
 
 
 def measure_machine() -> Machine:

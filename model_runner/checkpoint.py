@@ -21,6 +21,8 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Checkpoint(Protocol):
+    all_bfloat16: bool  # as to its matrices
+
     def __contains__(self, name: str) -> bool:
         """Whether there is a tensor that only some checkpoints of the model have."""
 
@@ -47,6 +49,7 @@ class SafetensorsCheckpoint:
                 self._places[name] = file, stored
                 if not any(re.search(pattern, stored) for pattern in (DERIVED, *layout.unused)):
                     self._unread.add(name)
+        self.all_bfloat16 = all(kind == "BF16" or len(shape) < 2 for shape, kind in map(self.describe, self._unread))
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -84,6 +87,8 @@ class SafetensorsCheckpoint:
 
 class RandomCheckpoint:
     """The same random weights at every start, for measuring speed without a download."""
+
+    all_bfloat16 = True
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

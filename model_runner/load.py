@@ -123,7 +123,7 @@ def _load_weights(
     """A back end, and the forward pass of each copy of the weights that it holds."""
     backend = make_backend(model, settings, progress)
     checkpoint, narrow = _open_checkpoint(stored, scheme, settings, backend, progress)
-    copies = choose_copies(model, settings, narrow)
+    copies = choose_copies(model, settings, narrow, checkpoint.all_bfloat16)
     decoders = load_decoders(model, Reader(stored, checkpoint), backend, copies, settings.threads or 1, progress)
     checkpoint.check_all_read()
     host.return_freed_memory()

@@ -8,9 +8,12 @@ from model_runner.devices import require_gpu_memory
 from model_runner.settings import RunnerSettings, StartupError
 
 BYTES_PER_WEIGHT = {None: 2, "fp8": 1, "int8": 8.5 / 8, "int4": 5 / 8}
+CPU_BFLOAT16_BYTES = 12 / 8  # see cpu/floats.py
 
 
-def choose_copies(model: Architecture, settings: RunnerSettings, narrow: Mapping[str, int]) -> list[str | None]:
+def choose_copies(
+    model: Architecture, settings: RunnerSettings, narrow: Mapping[str, int], bfloat16: bool = False
+) -> list[str | None]:
     """How the model is quantised and then, if it is to draft for itself, how its copy is."""
     scheme = settings.quantization
     if scheme == "fp8" and settings.backend == "cpu":
@@ -21,6 +24,8 @@ def choose_copies(model: Architecture, settings: RunnerSettings, narrow: Mapping
         raise StartupError("--speculation self cannot be used with a checkpoint that is already quantised")
     weights, copy = (int(model.parameters * BYTES_PER_WEIGHT[name]) for name in (scheme, "int4"))
     weights -= int(sum(count * (BYTES_PER_WEIGHT[None] - BYTES_PER_WEIGHT[kind]) for kind, count in narrow.items()))
+    if bfloat16 and settings.backend == "cpu" and not scheme:
+        weights = int(model.parameters * CPU_BFLOAT16_BYTES)
     # Only a CPU gains enough by default, and only if the copy is much smaller than the model and leaves room to spare.
     pays = (
         settings.backend == "cpu" and not scheme and not settings.draft_folder and 2 * weights + copy < host.memory()[1]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from model_runner.cpu.jit import Array, native
 from model_runner.cpu.machine import prefetch_all
-from model_runner.cpu.partials import clear, fold
+from model_runner.cpu.partials import clear, finish, fold
 from model_runner.cpu.products import Strips, multiply
 from model_runner.cpu.simd import LANES
 from model_runner.cpu.softmax import Split, softmax
@@ -35,8 +35,9 @@ def attend(
     scratch: AttentionScratch,
     partials: Array,
     needed_before: Array,
+    out: Array,
 ) -> None:
-    """`needed_before` counts the rows before each whose results matter. The others keep whatever `partials` held."""
+    """`needed_before` counts the rows before each whose results matter. The others keep whatever they held."""
     first_row, last_row, _, last_split, part, first_kv, last_kv = step.tasks[task]
     if needed_before[first_row] == needed_before[last_row]:
         return
@@ -65,6 +66,9 @@ def attend(
         for kv in range(first_kv, last_kv):
             fold(partials[kv, folded : folded + count], split.results[(kv - first_kv) * count :])
         base = stop
+    if step.partials[0] == 1:
+        for kv in range(first_kv, last_kv):
+            finish(partials[kv, first : first + count], heads, kv, out[first_row:])
 
 
 @native

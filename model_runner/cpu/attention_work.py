@@ -37,7 +37,7 @@ class AttentionWork:
         self.heads = Heads(kv, per_kv, model.head_size, model.attention_scale, model.norm_epsilon, *narrowing)
         self.queries = zeros(kv, rows * per_kv, dtype=PIECE)  # a head is one piece
         self.partials = zeros(kv, partial_rows * per_kv, size + LANES)
-        self.head_scratch = by_thread(threads, 1, size), by_thread(threads, 1, size, dtype=np.int16)
+        self.head_scratch = by_thread(threads, 1, size), by_thread(threads, 2, size, dtype=np.int16)
         self.scratch = AttentionScratch(
             scores=by_thread(threads, queries, RESULT_WIDTH),
             weights=by_thread(threads, queries, dtype=PIECE),
@@ -47,7 +47,7 @@ class AttentionWork:
         shapes = [rows], [rows], [rows, 2], [most_tasks, TASK_FIELDS], [2]
         self.step = Step(*(zeros(*shape, dtype=np.int64) for shape in shapes))
         self.rows_before, self.outputs_before = np.arange(rows + 1), np.zeros(rows + 1, np.int64)
-        self.blocks, self.tasks = Items(np.zeros(1, np.int64), times=kv), Items(np.zeros(1, np.int64))
+        self.blocks, self.joins, self.tasks = (Items(np.zeros(1, np.int64), times) for times in (kv, kv, 1))
 
     def divide(self, batch: Batch, page_tables: Array) -> None:
         step, rows = self.step, len(batch.slots)
@@ -70,6 +70,7 @@ class AttentionWork:
         step.blocks[: len(blocks)], step.tasks[: len(tasks)] = blocks, tasks
         step.partials[:] = parts, rows * self.heads.per_kv
         self.blocks.units[0], self.tasks.units[0] = len(blocks), len(tasks)
+        self.joins.units[0] = len(blocks) if parts > 1 else 0
 
     def _common_splits(self, batch: Batch, firsts: Array, page_tables: Array) -> list[int]:
         """For each block, how many whole splits it has in common with the one before, of another sequence."""

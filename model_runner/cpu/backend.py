@@ -112,7 +112,9 @@ class CpuBackend:
             self._row_count[0], self._output_count[0] = len(batch.slots), len(batch.output_rows)
             self._output_rows[: len(batch.output_rows)] = batch.output_rows
             for (_, items_a_block, _), cut in self._cuts.items():
-                cut.blocks[0] = row_blocks(int(cut.rows[0]), items_a_block, self._threads)
+                cut.blocks[0] = row_blocks(
+                    int(cut.rows[0]), items_a_block, self._threads, self._instructions.block_rows
+                )
             self._claimer.claim_through(self._page_tables[:, batch.slots, batch.positions // PAGE_TOKENS].max())
             self._work.divide(batch, self._page_tables)
             self._workers.run(program)
@@ -179,9 +181,9 @@ class CpuBackend:
         work, cache, add = self._work, self._pool.cache(layer, self._page_tables), self._program.add
         out = self._buffer("attended", self._model.heads * self._model.head_size)
         needed = work.outputs_before if layer == self._model.layers[-1] else work.rows_before
-        arguments = queries.values, work.heads, work.step, cache, work.scratch, work.partials, needed
+        arguments = queries.values, work.heads, work.step, cache, work.scratch, work.partials, needed, out
         add(attention.attend, work.tasks, *arguments)
-        add(partials.finish, work.blocks, work.partials, work.heads, work.step, out)
+        add(partials.join, work.joins, work.partials, work.heads, work.step, out)
         return Rows(out, queries.count)
 
     def keep_outputs(self, residual: Rows, attended: Rows) -> tuple[Rows, Rows]:

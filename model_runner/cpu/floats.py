@@ -3,24 +3,26 @@
 Such a weight has 8 significant bits. If its column's unit is a power of two, its int16 is therefore exactly a byte, the
 significand, times one of fourteen factors, which four more bits choose.
 
-A turn takes three words from each stream, for eight inputs: one word of factors and two of significands. Each factor lies
-in the same byte of its word as its significand does, where x86 can look it up and multiply by it in two instructions.
+A turn takes three words from each stream, for eight inputs: one of factors and two of significands. Each factor lies in
+the same byte of its word as its significand does, where x86 can look it up and multiply by it in two instructions.
 """
 
 import math
 
 import numpy as np
+from numba.cpython.unsafe.numbers import leading_zeros
 
 from model_runner.cpu.jit import Array, native
-from model_runner.cpu.layout import FACTORS, NEGATIVE, STREAMS
-from model_runner.cpu.machine import int32_pointer
+from model_runner.cpu.layout import FACTORS, FLOAT_BITS, NEGATIVE, STREAMS, Format
+from model_runner.cpu.machine import int32_pointer, prefetch
 from model_runner.cpu.products import Strips, word_address
 
-INPUTS, WORDS = 8, 3
+WORDS, INPUTS = Format(FLOAT_BITS).words, 2 * Format(FLOAT_BITS).fields
+_FACTORS = np.array(FACTORS, np.int32)
 
 
 @native
-def power_of_two(least: float) -> np.float32:
+def power_of_two(least: np.float32) -> np.float32:
     return np.float32(2.0 ** math.ceil(math.log2(least)))
 
 
@@ -30,8 +32,8 @@ def put_floats(strips: Strips, column: int, weights: Array) -> None:
         factors = significands = 0
         for i in range(INPUTS):
             weight, (factor_at, significand_at) = np.int64(weights[first + i]), _shifts(i)
-            doublings = max(0, (np.float32(weight).view(np.int32) >> 23 & 255) - 127 - 7)
-            factors |= doublings + 1 + NEGATIVE * (weight < 0) << factor_at
+            doublings = 64 - leading_zeros(abs(weight) >> 8)
+            factors |= (doublings + 1 + NEGATIVE * (weight < 0)) << factor_at
             significands |= abs(weight) >> doublings << significand_at
         for index, word in enumerate((factors, significands, significands >> 32)):
             int32_pointer(_address(strips, column, first, index))[0] = word
@@ -39,11 +41,15 @@ def put_floats(strips: Strips, column: int, weights: Array) -> None:
 
 @native
 def get_floats(strips: Strips, column: int, out: Array) -> None:
-    for i in range(len(out)):
-        factor_at, significand_at = _shifts(i % INPUTS)
-        factor = int32_pointer(_address(strips, column, i, 0))[0] >> factor_at & 15
-        significands = int32_pointer(_address(strips, column, i, 1 + significand_at // 32))[0]
-        out[i] = (significands >> significand_at % 32 & 255) * FACTORS[factor]
+    for first in range(0, len(out), INPUTS):
+        for word in range(WORDS):
+            prefetch(_address(strips, column, first, word))
+    for first in range(0, len(out), INPUTS):
+        factors = int32_pointer(_address(strips, column, first, 0))[0]
+        for i in range(INPUTS):
+            factor_at, significand_at = _shifts(i)
+            significands = int32_pointer(_address(strips, column, first, 1 + significand_at // 32))[0]
+            out[first + i] = (significands >> significand_at % 32 & 255) * _FACTORS[factors >> factor_at & 15]
 
 
 @native

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.jit import FOLDER, Array
-from model_runner.cpu.layout import Format
+from model_runner.cpu.layout import FLOAT_BITS, Format
 from model_runner.cpu.products import SharedCode
 from model_runner.cpu.restorer import Restorer
 from model_runner.cpu.tile import Tile
@@ -34,7 +34,7 @@ def _restored(form: Format) -> bool:
 
 
 def _heights(instructions: InstructionSet, form: Format) -> range:
-    plain = instructions.rows[(form.bits < 16) + (form.bits < 12)]
+    plain = instructions.rows[(form.bits < 16) + (form.bits < FLOAT_BITS)]
     return range(1, (instructions.winograd_rows if form.crossed else plain) + 1)
 
 

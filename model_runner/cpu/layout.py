@@ -26,13 +26,14 @@ FIELDS = {name: field[1] for name, field in dict(PIECE.fields or {}).items()}
 # word from every stream: memory is faster when it is read at places far apart.
 STREAMS = 4
 
-# Codes that many rows meet are first restored to int16, in a copy of part of a strip that stays in the first cache.
+# Narrow weights that many rows meet are first restored to int16, a part of a strip at a time, in the first cache.
 COPY_WEIGHTS = 16384
 COPY_STREAM_STRIDE = 2 * COPY_WEIGHTS // STREAMS + 1024  # bytes; the streams then fall in different cache sets
 
 RESULT_WIDTH = SPAN + 16  # floats from one row of a result to the next, which then fall in different cache sets
 
-# What the significand of a 12-bit weight is multiplied by: see floats.py. The zero clears a byte that is not wanted.
+FLOAT_BITS = 12  # of the weights of floats.py
+# What their significands are multiplied by. The zero clears a byte that is not wanted.
 NEGATIVE = 8
 FACTORS = tuple(sign * (2**code // 2) for sign in (1, -1) for code in range(NEGATIVE))
 
@@ -41,7 +42,7 @@ FACTORS = tuple(sign * (2**code // 2) for sign in (1, -1) for code in range(NEGA
 class Format:
     """Each half of a word holds one int16, or several unsigned codes for successive pairs, lowest bits first.
 
-    Twelve bits are the floats of floats.py.
+    Floats lie otherwise, as floats.py says.
     """
 
     bits: int
@@ -58,7 +59,7 @@ class Format:
     @property
     def words(self) -> int:
         """That a turn takes from each stream, for each column."""
-        return 3 if self.bits == 12 else 1
+        return 3 if self.bits == FLOAT_BITS else 1
 
     @property
     def fields(self) -> int:

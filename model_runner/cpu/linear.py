@@ -13,7 +13,7 @@ from model_runner.cpu.products import SharedCode, Strips, multiply, multiply_in_
 from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimum, store
 
 PANEL = 64  # the most columns in one item of work; every width is padded with zeros to a multiple
-BLOCK_ROWS = 96  # the most rows in one item of work
+BLOCK_ROWS = 256  # the most rows in one item of work
 TURNS_AHEAD = 7  # how far fetching runs ahead of a single pass
 WRITE, ADD, SILU, GELU_TANH = range(4)  # what is done with a product
 

@@ -9,7 +9,7 @@ from model_runner.cpu.floats import power_of_two, put_floats
 from model_runner.cpu.generated import shared_code, tile_addresses
 from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.jit import Array, native, standalone
-from model_runner.cpu.layout import SPAN, STREAMS, Format
+from model_runner.cpu.layout import FLOAT_BITS, SPAN, STREAMS, Format
 from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Matrix
 from model_runner.cpu.memory import Arena, padded
 from model_runner.cpu.products import (
@@ -34,11 +34,10 @@ from model_runner.cpu.simd import (
 from model_runner.cpu.winograd import PEAK_LIMIT, crossing
 from model_runner.parallel import in_parallel
 from model_runner.rounding import GROUPS
+from model_runner.settings import StartupError
 from model_runner.weights import Weights, row_parts
 
 SCALE_BOOST = 256  # keeps small scales out of float16's subnormal range
-# Rows take a strip in parts if they need several passes. But for fewer than these, widening codes in each costs less.
-SHARED_FROM = {8: 14, 4: 7}
 
 
 class Packer:
@@ -53,7 +52,7 @@ class Packer:
 
     def allocate(self, *sides: Weights, copies: int) -> Matrix:
         """A matrix with room for several sets of such weights, side by side."""
-        form, width = _format_for(sides[0]), self._instructions.columns
+        form, width = _format_for(*sides), self._instructions.columns
         columns, inputs = copies * _columns(sides), padded(sides[0].values.shape[1], PANEL)
         words = self._arena.zeros(
             STREAMS, columns // width, inputs // form.inputs_per_turn * form.words, width, dtype=np.int32
@@ -65,11 +64,12 @@ class Packer:
         crossings = self._arena.zeros(columns // width, pieces, width, dtype=np.int32)
         scales, bias = self._arena.zeros(2, columns, dtype=np.float32)
         strips, tiles = strips_of(words, form.bits, groups), tile_addresses(self._instructions, form)
-        shared_from = SHARED_FROM.get(form.bits, len(tiles) + 1) if form.whole else BLOCK_ROWS + 1  # never
-        shared = shared_code(self._instructions, form)
+        shared_from, shared = _shared_from(form, len(tiles)), shared_code(self._instructions, form)
         return Matrix(strips, groups, crossings, scales, bias, inputs, tiles, int(form.stepped), shared_from, shared)
 
     def fill(self, matrix: Matrix, copy: int, *sides: Weights) -> None:
+        if matrix.strips.bits < _format_for(*sides).bits:
+            raise StartupError("the experts of one layer are stored in different types")
         outputs, share = np.arange(len(sides[0].values)), PANEL // len(sides)
         for side, weights in enumerate(sides):
             columns = copy * _columns(sides) + outputs // share * PANEL + side * share + outputs % share
@@ -79,13 +79,21 @@ class Packer:
             in_parallel(_fill_part, parts, self._threads)
 
 
+def _shared_from(form: Format, tallest: int) -> int:
+    """The fewest rows that take a strip in parts. With fewer, one pass does, or widening in each pass costs less."""
+    if not form.whole:
+        return BLOCK_ROWS + 1
+    return {FLOAT_BITS: 10 if tallest > 5 else tallest + 1, 8: 14}.get(form.bits, 7)
+
+
 def _columns(sides: tuple[Weights, ...]) -> int:
     return len(sides) * padded(len(sides[0].values), PANEL)
 
 
-def _format_for(weights: Weights) -> Format:
+def _format_for(*sides: Weights) -> Format:
+    weights = sides[0]
     if weights.zeros is None:
-        return Format(12 if weights.scales is None and weights.values.dtype == torch.bfloat16 else 16)
+        return Format(FLOAT_BITS if all(side.values.dtype == torch.bfloat16 for side in sides) else 16)
     # A 4-bit step is some hundreds of units, and loses little by being rounded. An 8-bit one has to be made whole.
     return Format(weights.bits, GROUPS[weights.bits], stepped=weights.bits == 4 or weights.units is not None)
 

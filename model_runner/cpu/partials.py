@@ -39,7 +39,8 @@ def fold(results: Array, parts: Array) -> None:
 
 
 @native
-def finish(item: int, thread: int, partials: Array, heads: Heads, step: Step, out: Array) -> None:
+def join(item: int, thread: int, partials: Array, heads: Heads, step: Step, out: Array) -> None:
+    """The kernel for a step whose contexts were cut into parts."""
     block, kv = divmod(item, heads.kv)
     (first_row, last_row), (most, apart) = step.blocks[block], step.partials
     first, last = first_row * heads.per_kv, last_row * heads.per_kv
@@ -48,6 +49,12 @@ def finish(item: int, thread: int, partials: Array, heads: Heads, step: Step, ou
         prefetch_all(partials[kv, part * apart + first : part * apart + last])
     for part in range(1, count):
         fold(results, partials[kv, part * apart + first :])
+    finish(results, heads, kv, out[first_row:])
+
+
+@native
+def finish(results: Array, heads: Heads, kv: int, out: Array) -> None:
+    """From the results of one KV head's queries, over their whole contexts, to their rows."""
     for query in range(len(results)):
         result = results[query]
         shift, inverse = result[SHIFT], np.float32(1) / result[SUM]
@@ -55,4 +62,4 @@ def finish(item: int, thread: int, partials: Array, heads: Heads, step: Step, ou
             store(result, i, (load(result, i) + shift) * inverse)
         hadamard(result[: heads.size], heads.spread)
         row, member = divmod(query, heads.per_kv)
-        copy_head(out[first_row + row, (kv * heads.per_kv + member) * heads.size :], result[: heads.size])
+        copy_head(out[row, (kv * heads.per_kv + member) * heads.size :], result[: heads.size])

@@ -1,4 +1,4 @@
-"""Generates the loop that turns part of a strip of codes into int16 weights, for many rows to share."""
+"""Generates the loop that turns part of a strip of codes or floats into int16 weights, for many rows to share."""
 
 from typing import Any
 
@@ -16,9 +16,9 @@ class Restorer(StripReader):
 
     def emit(self) -> None:
         form, inputs, copy = self.form, self.own_arguments[0], self.variable(self.own_arguments[1])
-        with self.repeat(inputs, form.group or form.inputs_per_turn):
+        with self.repeat(inputs, run := form.group or form.inputs_per_turn):
             numbers = self._numbers(form.group) if form.group else []
-            with self.repeat(I64(form.group or 0), form.inputs_per_turn):
+            with self.repeat(I64(run), form.inputs_per_turn):
                 self._turn(numbers, self.advance(copy, form.fields * self.turn_bytes))
         self.b.ret_void()
 

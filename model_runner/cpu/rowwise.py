@@ -6,6 +6,7 @@ import numpy as np
 
 from model_runner.cpu.floats import get_floats
 from model_runner.cpu.jit import Array, native
+from model_runner.cpu.layout import FLOAT_BITS
 from model_runner.cpu.linear import Matrix
 from model_runner.cpu.machine import from_half
 from model_runner.cpu.products import get_column, to_pieces
@@ -25,7 +26,7 @@ def embed(
     out: Array,
 ) -> None:
     token, values = tokens[slots[row], positions[row]], out[row]
-    if table.strips.bits == 12:
+    if table.strips.bits == FLOAT_BITS:
         get_floats(table.strips, token, values)
     else:
         get_column(table.strips, token, values)

@@ -81,7 +81,7 @@ def rotate_and_store(
     queries: Array,
 ) -> None:
     block, kv = divmod(item, heads.kv)
-    head, codes = scratch[0][thread, 0], scratch[1][thread, 0]
+    head, codes = scratch[0][thread, 0], scratch[1][thread]
     first, last = step.blocks[block]
     for row in range(first, last):
         for member in range(heads.per_kv + 2):
@@ -89,7 +89,8 @@ def rotate_and_store(
     for row in range(first, last):
         position = step.positions[row]
         page, place = cache.page_table[step.slots[row], position // PAGE_TOKENS], position % PAGE_TOKENS
-        entry = page * cache.page_stride + kv
+        entry, own = page * cache.page_stride + kv, queries[kv, row * heads.per_kv : (row + 1) * heads.per_kv]
+        scales = cache.scales[entry]
         for member in range(heads.per_kv + 2):
             part = member - heads.per_kv  # below zero a query, then KEY and VALUE
             copy_head(head, qkv[row, _head_start(heads, kv, member) :][: heads.size])
@@ -99,20 +100,20 @@ def rotate_and_store(
                 _rotate(head, rotations[position, 0], rotations[position, 1])
             hadamard(head[: heads.size], heads.spread)
             if part < 0:
-                _keep_query(head, heads.score_scale, cache, queries[kv, row * heads.per_kv + member])
-                continue
-            scales = cache.scales[entry]
-            if cache.keys.bits == 16:
-                scales[part, place] = _round_safely(head, codes) if part == KEY else _round_value(head, codes)
+                _keep_query(head, heads.score_scale, cache, own[member])
+            elif cache.keys.bits == 16:
+                scales[part, place] = (
+                    _round_safely(head, codes[KEY]) if part == KEY else _round_value(head, codes[VALUE])
+                )
             else:
-                narrowed = _narrow(head[: heads.size], cache.keys.bits, heads.coverage, codes)
+                narrowed = _narrow(head[: heads.size], cache.keys.bits, heads.coverage, codes[part])
                 scales[part, place], scales[part + OFFSET, place] = narrowed
-            if part == VALUE:
-                put_input(entry_of(cache, cache.values, page, kv), place, codes)
-                continue
-            put_column(entry_of(cache, cache.keys, page, kv), place, codes)
-            if cache.crossings.size:
-                cache.crossings[entry, place] = crossing(codes)
+        put_column(entry_of(cache, cache.keys, page, kv), place, codes[KEY])
+        put_input(entry_of(cache, cache.values, page, kv), place, codes[VALUE])
+        if cache.crossings.size:  # last, since reading values just after they were written in parts would stall
+            cache.crossings[entry, place] = crossing(codes[KEY])
+            for query in own:
+                query.crossing = crossing(query.values[: len(head)])
 
 
 @native
@@ -161,8 +162,6 @@ def hadamard(head: Array, size: int) -> None:
 def _keep_query(head: Array, score_scale: float, cache: Cache, piece: Any) -> None:
     """Its scale gives scores in units of log 2."""
     piece.scale = _round_safely(head, piece.values) * score_scale * LOG2_E
-    if cache.crossings.size:
-        piece.crossing = crossing(piece.values[: len(head)])
     if cache.keys.bits < 16:
         sums = splat(0)
         for i in range(0, len(head), LANES):

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from model_runner.cpu.emitter import I16, I32, I64, Emitter
 from model_runner.cpu.instructions import InstructionSet
-from model_runner.cpu.layout import STREAMS, Format
+from model_runner.cpu.layout import FLOAT_BITS, STREAMS, Format
 from model_runner.cpu.machine import CACHE_LINE, emit_prefetch
 
 
@@ -32,7 +32,7 @@ class StripReader(Emitter):
 
     def weights(self, turn: Any, stream: int, field: int, shift: int = 0) -> list[Any]:
         """One field's int16 or codes, by vector. Codes are still shifted left by `shift`."""
-        if self.form.bits != 12:
+        if self.form.bits != FLOAT_BITS:
             return [self._codes(halves, field, shift) for halves in self.words(turn, stream)]
         b, (word, byte), weights = self.b, divmod(field, 2), []
         for factors, significands in zip(self.words(turn, stream), self.words(turn, stream, 1 + word), strict=True):

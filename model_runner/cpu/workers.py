@@ -93,8 +93,9 @@ def _lead(counters: Array, operations: Array, threads: int, wake: int) -> None:
         if sleepers:
             atomic_add(board + SLEEPERS, -sleepers)
             write(wake, board + ALARM, sleepers)
-        if items == 1:
-            call(entry, (0, 0, record))
+        if items <= 1:
+            if items:
+                call(entry, (0, 0, record))
             continue
         atomic_store(board + OPERATION, address_of(operations[index]))
         atomic_store(board + ITEMS, items)

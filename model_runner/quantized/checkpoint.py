@@ -20,6 +20,8 @@ UNUSED = re.compile(r"\.((input|output|activation|q|k|v|kv|prob)_(scale|scale_ub
 
 
 class QuantizedCheckpoint:
+    all_bfloat16 = False
+
     def __init__(
         self, folder: str, device: torch.device, model: Architecture, scheme: Scheme, kinds: Collection[str]
     ) -> None:

@@ -154,7 +154,7 @@ def test_products_keep_many_threads_busy(threads, rows, strip):
     """The widths of SmolLM2-360M's and Llama-3.1-8B's matrices."""
     for width in (960, 1600, 5120, 4096, 6144, 28672):
         across = width // item_columns(width, strip, threads)
-        items = across * row_blocks(rows, across, threads)
+        items = across * row_blocks(rows, across, threads, {16: 96, 64: 256}[strip])
         assert items / (-(-items // threads) * threads) > 0.7
 
 

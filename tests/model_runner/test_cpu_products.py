@@ -15,6 +15,7 @@ from model_runner.cpu.packing import Packer
 from model_runner.cpu.winograd import APART
 from model_runner.cpu.workers import Items, Program, shared_workers
 from model_runner.rounding import quantize
+from model_runner.settings import StartupError
 from model_runner.weights import Weights
 from tests.model_runner.test_cpu import WIDE
 
@@ -89,3 +90,24 @@ def test_8_bit_scales_are_whole_steps_that_float16_holds():
         assert torch.equal(whole, whole.round())
     assert torch.equal(weights.scales, weights.scales.half().float())
     assert ((weights.widened() - values).abs() <= 1.1 * weights.scales.repeat_interleave(64, 1)[:, :INPUTS]).all()
+
+
+@pytest.mark.parametrize("instructions", [*host_instruction_sets(), WIDE], ids=lambda i: i.name)
+@pytest.mark.parametrize("blocks", [1, 40])
+def test_every_bfloat16_within_six_doublings_of_the_largest_is_kept_exactly(instructions, blocks):
+    sizes = torch.arange(0x3C00, 0x3F80, dtype=torch.int16).view(torch.bfloat16)  # from 1/128 to just under 1
+    values = torch.cat([sizes, -sizes])[torch.randperm(2 * len(sizes), generator=torch.Generator().manual_seed(0))]
+    places, weights = torch.arange(40) * 57 + torch.arange(40) % 3, torch.zeros(40, INPUTS, dtype=torch.bfloat16)
+    for part in values.split(40 * 40):
+        weights[:, places] = pad(part, (0, 40 * 40 - len(part))).view(40, 40)
+        matrix = Packer(instructions, 1).pack(Weights(weights))
+        found = multiply(matrix, torch.eye(INPUTS)[places].numpy(), blocks)
+        np.testing.assert_allclose(found, weights[:, places].float().T, rtol=2e-7, atol=0)
+
+
+def test_wider_weights_beside_bfloat16_are_not_cut_to_its_size():
+    wide = Weights(awkward_rows(0))
+    narrow, packer = Weights(wide.values.bfloat16()), Packer(host_instruction_sets()[0], 1)
+    assert packer.pack(narrow, wide).strips.bits == 16
+    with pytest.raises(StartupError, match="different types"):
+        packer.fill(packer.allocate(narrow, copies=2), 1, wide)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from model_runner import host
 from model_runner.disk_cache import kept
@@ -85,6 +86,15 @@ def test_a_draft_model_s_pool_shrinks_to_leave_room_for_the_model_s(tmp_path, mo
     draft = runner.speculation.draft_runner.capacity
     assert draft.pages == runner.capacity.pages // 5
     assert draft.context == draft.pages * 64 < runner.info.context
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1.5), (torch.float16, 2)])
+def test_bfloat16_weights_need_a_quarter_less_memory(tmp_path, monkeypatch, dtype, size):
+    harness.save_tiny(tmp_path, dtype=dtype)
+    model, asked = read_architecture(str(tmp_path), None), []
+    monkeypatch.setattr(host, "require_memory", lambda needed, what: asked.append(needed))
+    load_runner(RunnerSettings(str(tmp_path), "cpu", speculation="off"))
+    assert asked[0] - 2 * model.vocabulary * model.hidden == model.parameters * size
 
 
 def test_a_container_s_limits_are_followed(tmp_path, monkeypatch):
