@@ -10,8 +10,9 @@ import torch
 
 from model_runner import host
 from model_runner.disk_cache import kept
+from model_runner.families import read_architecture
 from model_runner.load import load_runner
-from model_runner.settings import StartupError
+from model_runner.settings import RunnerSettings, StartupError
 from scheduler.engine import Engine
 from scheduler.messages import Sampling, Submit
 from tests.model_runner import harness
