@@ -11,7 +11,7 @@ from model_runner.backend import Backend
 from model_runner.decoder import Decoder, Layer, Mlp
 from model_runner.importance import Importance, Probe
 from model_runner.reading import Reader, Routed
-from model_runner.rounding import quantize
+from model_runner.rounding import BITS, quantize
 from model_runner.weights import GatedMlp, Weights
 
 
@@ -26,7 +26,8 @@ def load_decoders(
     """A decoder for each scheme of quantisation, None leaving the weights as they are. All share the first's table."""
     copies = [_Copy(ops, scheme, threads) for scheme in schemes]
     table, head = reader.tables(model.vocabulary)
-    probe = Probe(model, table, 1 if table.values.is_cuda else threads) if "int4" in schemes else None
+    fitted = any(BITS[scheme] == 4 for scheme in schemes if scheme)
+    probe = Probe(model, table, 1 if table.values.is_cuda else threads) if fitted else None
     embeddings = None if head is table else ops.pack(copies[0].rounded(table, None))
     del table
     stacks: list[list[Layer[Any]]] = [[] for _ in copies]

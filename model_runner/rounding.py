@@ -9,8 +9,9 @@ from torch.nn.functional import pad
 from model_runner.parallel import in_parallel
 from model_runner.weights import Weights, row_parts
 
-BITS = {"int8": 8, "int4": 4, "fp8": 8}
-GROUPS = {8: 64, 4: 32}
+DRAFTING = "int4 for drafts"  # in longer groups: a tenth fewer bytes gain more than their errors lose
+BITS = {"int8": 8, "int4": 4, DRAFTING: 4, "fp8": 8}
+GROUPS, LONG_GROUP = {8: 64, 4: 32}, 64
 REFITS = {8: 0, 4: 2}
 # The share of a group's range that its codes span. Clipping the extremes makes 4-bit steps finer for all the rest.
 COVERAGE = {8: 1.0, 4: 0.95}
@@ -21,7 +22,8 @@ def quantize(weights: Weights, scheme: str, importance: Tensor | None, threads: 
     if scheme == "fp8":
         rounded = Weights.stack([_to_fp8(weights.values[rows]) for rows in row_parts(weights.values)])
     else:
-        rounded = _to_integers(weights.values, BITS[scheme], importance, threads)
+        group = LONG_GROUP if scheme == DRAFTING else GROUPS[BITS[scheme]]
+        rounded = _to_integers(weights.values, BITS[scheme], group, importance, threads)
     return replace(rounded, bias=weights.bias)
 
 
@@ -30,11 +32,11 @@ def _to_fp8(values: Tensor) -> Weights:
     return Weights((values / scales).to(torch.float8_e4m3fn), scales=scales, bits=8, group=values.shape[1])
 
 
-def _to_integers(values: Tensor, bits: int, importance: Tensor | None, threads: int) -> Weights:
+def _to_integers(values: Tensor, bits: int, group: int, importance: Tensor | None, threads: int) -> Weights:
     """A few inputs are far larger than the rest. Weighting by size makes their weights land almost on a code."""
     from model_runner.cpu.fitting import fit_groups  # brings Numba, which a GPU needs for nothing else
 
-    (outputs, inputs), group = values.shape, GROUPS[bits]
+    outputs, inputs = values.shape
     padding = 0, -inputs % group
     shares = pad(torch.ones(inputs) if importance is None else importance.cpu() + 1e-30, padding).view(-1, group)
     shares = shares / shares.sum(1, keepdim=True) + 1e-4  # no input is ever ignored

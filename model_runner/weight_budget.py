@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from model_runner import host
 from model_runner.architecture import Architecture
 from model_runner.devices import require_gpu_memory
+from model_runner.rounding import DRAFTING
 from model_runner.settings import RunnerSettings, StartupError
 
-BYTES_PER_WEIGHT = {None: 2, "fp8": 1, "int8": 8.5 / 8, "int4": 5 / 8}
+BYTES_PER_WEIGHT = {None: 2, "fp8": 1, "int8": 8.5 / 8, "int4": 5 / 8, DRAFTING: 4.5 / 8}
 CPU_BFLOAT16_BYTES = 12 / 8  # see cpu/floats.py
 
 
@@ -22,7 +23,8 @@ def choose_copies(
         raise StartupError("--speculation self drafts with a 4-bit copy, so it cannot help with --quantization int4")
     if settings.speculation == "self" and narrow:
         raise StartupError("--speculation self cannot be used with a checkpoint that is already quantised")
-    weights, copy = (int(model.parameters * BYTES_PER_WEIGHT[name]) for name in (scheme, "int4"))
+    copy_scheme = DRAFTING if settings.backend == "cpu" else "int4"
+    weights, copy = (int(model.parameters * BYTES_PER_WEIGHT[name]) for name in (scheme, copy_scheme))
     weights -= int(sum(count * (BYTES_PER_WEIGHT[None] - BYTES_PER_WEIGHT[kind]) for kind, count in narrow.items()))
     if bfloat16 and settings.backend == "cpu" and not scheme:
         weights = int(model.parameters * CPU_BFLOAT16_BYTES)
@@ -36,4 +38,4 @@ def choose_copies(
     head = 2 * model.vocabulary * model.hidden  # is held as it was read until all layers are packed
     require = host.require_memory if settings.device == "cpu" else require_gpu_memory
     require(weights + drafts * copy + head, "the weights")
-    return [scheme, "int4"] if drafts else [scheme]
+    return [scheme, copy_scheme] if drafts else [scheme]

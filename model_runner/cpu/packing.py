@@ -33,7 +33,7 @@ from model_runner.cpu.simd import (
 )
 from model_runner.cpu.winograd import PEAK_LIMIT, crossing
 from model_runner.parallel import in_parallel
-from model_runner.rounding import GROUPS
+from model_runner.rounding import GROUPS, LONG_GROUP
 from model_runner.settings import StartupError
 from model_runner.weights import Weights, row_parts
 
@@ -94,8 +94,9 @@ def _format_for(*sides: Weights) -> Format:
     weights = sides[0]
     if weights.zeros is None:
         return Format(FLOAT_BITS if all(side.values.dtype == torch.bfloat16 for side in sides) else 16)
+    group = LONG_GROUP if weights.group % LONG_GROUP == 0 else GROUPS[weights.bits]
     # A 4-bit step is some hundreds of units, and loses little by being rounded. An 8-bit one has to be made whole.
-    return Format(weights.bits, GROUPS[weights.bits], stepped=weights.bits == 4 or weights.units is not None)
+    return Format(weights.bits, group, stepped=weights.bits == 4 or weights.units is not None)
 
 
 def _fill_part(matrix: Matrix, columns: Array, part: Weights) -> None:
@@ -109,7 +110,9 @@ def _fill_part(matrix: Matrix, columns: Array, part: Weights) -> None:
         return
     assert part.scales is not None
     # One of their groups may span several of ours.
-    theirs = np.minimum(np.arange(0, matrix.inputs, GROUPS[part.bits]) // part.group, part.scales.shape[1] - 1)
+    theirs = np.minimum(
+        np.arange(0, matrix.inputs, matrix.inputs // matrix.groups.shape[1]) // part.group, part.scales.shape[1] - 1
+    )
     scales, zeros = (np.take(numbers.numpy(), theirs, axis=1) for numbers in (part.scales, part.zeros))
     codes = padded_array(part.values)
     if _format_for(part).stepped:

@@ -38,7 +38,15 @@ MODEL = harness.architecture(hidden=320, head_size=80, attention_scale=0.2)
 PROMPTS = [harness.random_tokens(length) for length in (300, 2, 3, 4, 5, 6)]
 # Any processor can run AVX-512's strips and tiles, which also decide how heads are padded, in plain vector code.
 WIDE = replace(INSTRUCTION_SETS[-1], name="wide", lanes=16, rows=(6, 6, 6), columns=64, winograd_rows=5)
-FORMATS = [Format(16), Format(16, crossed=True), Format(12), Format(8, 64), Format(8, 64, True), Format(4, 32, True)]
+FORMATS = [
+    Format(16),
+    Format(16, crossed=True),
+    Format(12),
+    Format(8, 64),
+    Format(8, 64, True),
+    Format(4, 32, True),
+    Format(4, 64, True),
+]
 
 
 @pytest.mark.parametrize("instructions", [*host_instruction_sets(), WIDE], ids=lambda i: i.name)
