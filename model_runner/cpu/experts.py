@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
-from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Matrix, ProductScratch, multiply_block
+from model_runner.cpu.linear import PANEL, Matrix, ProductScratch, multiply_block
 from model_runner.cpu.memory import zeros
 from model_runner.cpu.simd import LANES, fma, load, store
+
+EXPERT_ROWS = 96  # the most in one item of work; fewer than a dense product's, as these are not cut again for threads
 
 
 class Experts(NamedTuple):
@@ -63,8 +65,8 @@ def sort(item: int, thread: int, rows: Array, routes: Routes) -> None:
     place = block = 0
     for expert in range(len(next_place)):
         end, next_place[expert] = place + next_place[expert], place
-        for first in range(place, end, BLOCK_ROWS):
-            routes.blocks[block, 0], routes.blocks[block, 1] = first, min(first + BLOCK_ROWS, end)
+        for first in range(place, end, EXPERT_ROWS):
+            routes.blocks[block, 0], routes.blocks[block, 1] = first, min(first + EXPERT_ROWS, end)
             routes.blocks[block, 2] = expert
             block += 1
         place = end

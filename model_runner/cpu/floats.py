@@ -1,13 +1,11 @@
 """Keeps bfloat16 weights in 12 bits, so that a step reads a quarter fewer bytes.
 
-Such a weight has 8 significant bits. If its column's unit is a power of two, its int16 is therefore exactly a byte, the
-significand, times one of fourteen factors, which four more bits choose.
+Such a weight has 8 significant bits. If its column's unit is a power of two, the int16 that it rounds to is therefore
+exactly a byte, the significand, times one of fourteen factors, which four more bits choose.
 
 A turn takes three words from each stream, for eight inputs: one of factors and two of significands. Each factor lies in
 the same byte of its word as its significand does, where x86 can look it up and multiply by it in two instructions.
 """
-
-import math
 
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros
@@ -23,7 +21,7 @@ _FACTORS = np.array(FACTORS, np.int32)
 
 @native
 def power_of_two(least: np.float32) -> np.float32:
-    return np.float32(2.0 ** math.ceil(math.log2(least)))
+    return np.float32(2.0 ** np.ceil(np.log2(np.float64(least))))
 
 
 @native

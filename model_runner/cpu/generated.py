@@ -34,7 +34,7 @@ def _restored(form: Format) -> bool:
 
 
 def _heights(instructions: InstructionSet, form: Format) -> range:
-    plain = instructions.rows[(form.bits < 16) + (form.bits < FLOAT_BITS)]
+    plain = {16: instructions.rows.int16, FLOAT_BITS: instructions.rows.floats}.get(form.bits, instructions.rows.codes)
     return range(1, (instructions.winograd_rows if form.crossed else plain) + 1)
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from model_runner.cpu.layout import FACTORS, NEGATIVE
+from model_runner.cpu.layout import BLOCK_ROWS, FACTORS, NEGATIVE
 
 MultiplyAdd = Callable[[Any, Any, Any, Any], Any]  # (builder, sums, int16 pairs, int16 pairs) -> sums
 Unpack = Callable[[Any, Any, Any, int], Any]  # (builder, significands, factors, which byte of each half) -> int16
@@ -31,6 +31,14 @@ def _shift(b: Any, significands: Any, factors: Any, byte: int) -> Any:
     return b.select(b.icmp_unsigned("!=", field(factors, NEGATIVE), factors.type(None)), b.neg(size), size)
 
 
+class Heights(NamedTuple):
+    """Rows of the tallest tile for each kind of weight. Widening takes registers."""
+
+    int16: int
+    floats: int
+    codes: int
+
+
 @dataclass(frozen=True)
 class InstructionSet:
     name: str
@@ -38,7 +46,7 @@ class InstructionSet:
     multiply_add: MultiplyAdd
     lanes: int  # words in a register
     columns: int  # in a strip
-    rows: tuple[int, int, int]  # of the tallest tile: for int16, for 12-bit floats, and for codes
+    rows: Heights
     block_rows: int = 96  # that share one read of the weights; wide strips read the inputs less often, and allow more
     sums_per_word: int = 1
     fetch_into: int = 2  # the level of cache, for weights; Zen 5 does better with the first
@@ -76,15 +84,17 @@ def _widening(b: Any, sums: Any, x: Any, w: Any) -> Any:
     return b.add(sums, b.mul(b.sext(x, sums.type), b.sext(w, sums.type)))
 
 
-_VNNI = InstructionSet("avx512-vnni", ("avx512bw", "avx512vnni"), _fused("vpdpwssd", "v"), 16, 64, (6, 6, 6), 256)
+_VNNI = InstructionSet(
+    "avx512-vnni", ("avx512bw", "avx512vnni"), _fused("vpdpwssd", "v"), 16, 64, Heights(6, 6, 6), BLOCK_ROWS
+)
 _ZEN_NEEDS = (*_VNNI.needs, "sse4a")  # only AMD's processors have SSE4a
 INSTRUCTION_SETS = (  # the fastest first
     replace(_VNNI, name="avx512-zen", needs=_ZEN_NEEDS, fetch_into=1, winograd_rows=5, add=_in_order("vpaddw")),
     _VNNI,
-    InstructionSet("avx512", ("avx512bw",), _multiply_then_add, 16, 64, (6, 5, 6), 256),
-    InstructionSet("avx-vnni", ("avxvnni", "fma"), _fused("{vex} vpdpwssd", "x"), 8, 16, (6, 5, 6)),
-    InstructionSet("avx2", ("avx2", "fma"), _multiply_then_add, 8, 16, (6, 4, 5)),
-    InstructionSet("portable", (), _widening, 4, 16, (3, 2, 2), sums_per_word=2, unpack=_shift),
+    InstructionSet("avx512", ("avx512bw",), _multiply_then_add, 16, 64, Heights(6, 5, 6), BLOCK_ROWS),
+    InstructionSet("avx-vnni", ("avxvnni", "fma"), _fused("{vex} vpdpwssd", "x"), 8, 16, Heights(6, 5, 6)),
+    InstructionSet("avx2", ("avx2", "fma"), _multiply_then_add, 8, 16, Heights(6, 4, 5)),
+    InstructionSet("portable", (), _widening, 4, 16, Heights(3, 2, 2), sums_per_word=2, unpack=_shift),
 )
 
 

@@ -30,12 +30,12 @@ STREAMS = 4
 COPY_WEIGHTS = 16384
 COPY_STREAM_STRIDE = 2 * COPY_WEIGHTS // STREAMS + 1024  # bytes; the streams then fall in different cache sets
 
+BLOCK_ROWS = 256  # the most rows in one item of a product
 RESULT_WIDTH = SPAN + 16  # floats from one row of a result to the next, which then fall in different cache sets
 
-FLOAT_BITS = 12  # of the weights of floats.py
-# What their significands are multiplied by. The zero clears a byte that is not wanted.
-NEGATIVE = 8
-FACTORS = tuple(sign * (2**code // 2) for sign in (1, -1) for code in range(NEGATIVE))
+FLOAT_BITS = 12  # of a weight from bfloat16: see floats.py
+NEGATIVE = 8  # the sign bit of its factor's code
+FACTORS = tuple(sign * (2**code // 2) for sign in (1, -1) for code in range(NEGATIVE))  # zero clears an unwanted byte
 
 
 @dataclass(frozen=True)

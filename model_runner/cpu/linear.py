@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from model_runner.cpu.jit import Array, native
-from model_runner.cpu.layout import COPY_STREAM_STRIDE, RESULT_WIDTH, STREAMS
+from model_runner.cpu.layout import BLOCK_ROWS, COPY_STREAM_STRIDE, RESULT_WIDTH, STREAMS
 from model_runner.cpu.machine import prefetch_all
 from model_runner.cpu.memory import by_thread
 from model_runner.cpu.products import SharedCode, Strips, multiply, multiply_in_parts, shifted
 from model_runner.cpu.simd import LANES, LOG2_E, Vector, exp2, fma, load, minimum, store
 
 PANEL = 64  # the most columns in one item of work; every width is padded with zeros to a multiple
-BLOCK_ROWS = 256  # the most rows in one item of work
 TURNS_AHEAD = 7  # how far fetching runs ahead of a single pass
 WRITE, ADD, SILU, GELU_TANH = range(4)  # what is done with a product
 

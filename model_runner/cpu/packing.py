@@ -9,8 +9,8 @@ from model_runner.cpu.floats import power_of_two, put_floats
 from model_runner.cpu.generated import shared_code, tile_addresses
 from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.jit import Array, native, standalone
-from model_runner.cpu.layout import FLOAT_BITS, SPAN, STREAMS, Format
-from model_runner.cpu.linear import BLOCK_ROWS, PANEL, Matrix
+from model_runner.cpu.layout import BLOCK_ROWS, FLOAT_BITS, SPAN, STREAMS, Format
+from model_runner.cpu.linear import PANEL, Matrix
 from model_runner.cpu.memory import Arena, padded
 from model_runner.cpu.products import (
     SMALLEST_SCALE,
@@ -34,10 +34,11 @@ from model_runner.cpu.simd import (
 from model_runner.cpu.winograd import PEAK_LIMIT, crossing
 from model_runner.parallel import in_parallel
 from model_runner.rounding import GROUPS, LONG_GROUP
-from model_runner.settings import StartupError
 from model_runner.weights import Weights, row_parts
 
 SCALE_BOOST = 256  # keeps small scales out of float16's subnormal range
+# The fewest rows that take a strip in parts. With fewer, one pass does, or widening in each pass was measured faster.
+SHARED_FROM = {16: 7, FLOAT_BITS: 10, 8: 14, 4: 7}
 
 
 class Packer:
@@ -68,8 +69,6 @@ class Packer:
         return Matrix(strips, groups, crossings, scales, bias, inputs, tiles, int(form.stepped), shared_from, shared)
 
     def fill(self, matrix: Matrix, copy: int, *sides: Weights) -> None:
-        if matrix.strips.bits < _format_for(*sides).bits:
-            raise StartupError("the experts of one layer are stored in different types")
         outputs, share = np.arange(len(sides[0].values)), PANEL // len(sides)
         for side, weights in enumerate(sides):
             columns = copy * _columns(sides) + outputs // share * PANEL + side * share + outputs % share
@@ -80,10 +79,11 @@ class Packer:
 
 
 def _shared_from(form: Format, tallest: int) -> int:
-    """The fewest rows that take a strip in parts. With fewer, one pass does, or widening in each pass costs less."""
     if not form.whole:
-        return BLOCK_ROWS + 1
-    return {FLOAT_BITS: 10 if tallest > 5 else tallest + 1, 8: 14}.get(form.bits, 7)
+        return BLOCK_ROWS + 1  # never
+    if form.bits == FLOAT_BITS and tallest < 6:  # short tiles would widen too often
+        return tallest + 1
+    return SHARED_FROM[form.bits]
 
 
 def _columns(sides: tuple[Weights, ...]) -> int:
@@ -106,7 +106,7 @@ def _fill_part(matrix: Matrix, columns: Array, part: Weights) -> None:
 
     rounded = np.empty(matrix.inputs, np.int16)
     if part.zeros is None:
-        _pack_floats(matrix, columns, padded_array(part.widened().float()), rounded)
+        _pack_unquantised(matrix, columns, padded_array(part.widened().float()), rounded)
         return
     assert part.scales is not None
     # One of their groups may span several of ours.
@@ -151,7 +151,7 @@ def _choose_units(codes: Array, inputs: int, scales: Array, zeros: Array, widene
 
 
 @standalone
-def _pack_floats(matrix: Matrix, columns: Array, weights: Array, rounded: Array) -> None:
+def _pack_unquantised(matrix: Matrix, columns: Array, weights: Array, rounded: Array) -> None:
     for row, column in enumerate(columns):
         unit = safe_unit(weights[row])
         matrix.scales[column] = unit = unit if matrix.strips.bits == 16 else power_of_two(unit)

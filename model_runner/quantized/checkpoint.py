@@ -34,11 +34,10 @@ class QuantizedCheckpoint:
         for name, layout in found.items():
             forms[_packed_with(name)].add(layout and (layout.kind, layout.group, layout.act_order))
 
-        self._mixed = {name for name in names if len(forms[_packed_with(name)]) > 1}
         self._widened: dict[str, str] = {}  # and why
         self.narrow: Counter[str] = Counter()  # how many weights are kept as each kind
         for name, layout in self._layouts.items():
-            if reason := _reason_to_widen(name, layout, kinds, mixed=name in self._mixed):
+            if reason := _reason_to_widen(name, layout, kinds, mixed=len(forms[_packed_with(name)]) > 1):
                 self._widened[name] = reason
             elif not (name == "lm_head" and model.tied_embeddings):  # `parameters` counts one table, as wide
                 self.narrow[layout.kind] += layout.outputs * layout.inputs
@@ -59,8 +58,7 @@ class QuantizedCheckpoint:
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Weights:
         if name not in self._layouts:
-            plain = self._files.matrix(name, outputs, inputs)
-            return Weights(plain.values.float()) if name in self._mixed else plain  # as those joined with it become
+            return self._files.matrix(name, outputs, inputs)
         weights = self._layouts[name].read()
         check_shape(name, tuple(weights.values.shape), (outputs, inputs))
         return Weights(weights.widened()) if name in self._widened else weights

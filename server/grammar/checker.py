@@ -101,7 +101,8 @@ class GrammarChecker:
             while (child := self._idle.pop()).poll() is not None:
                 pass
             return child
-        return start_child(__name__, self._folder, stdout=subprocess.PIPE)
+        # In a group of its own, so that Ctrl-C does not reach it while it starts.
+        return start_child(__name__, self._folder, stdout=subprocess.PIPE, process_group=0)
 
 
 def _answer(folder: Path) -> None:

@@ -21,7 +21,7 @@ from model_runner.checkpoint import RandomCheckpoint
 from model_runner.cpu import backend, generated
 from model_runner.cpu.claiming import Claimer
 from model_runner.cpu.division import item_columns, row_blocks
-from model_runner.cpu.instructions import INSTRUCTION_SETS, host_instruction_sets
+from model_runner.cpu.instructions import INSTRUCTION_SETS, Heights, host_instruction_sets
 from model_runner.cpu.layout import Format
 from model_runner.cpu.memory import zeros
 from model_runner.cpu.pool import Pool
@@ -37,7 +37,7 @@ from tests.model_runner import harness
 MODEL = harness.architecture(hidden=320, head_size=80, attention_scale=0.2)
 PROMPTS = [harness.random_tokens(length) for length in (300, 2, 3, 4, 5, 6)]
 # Any processor can run AVX-512's strips and tiles, which also decide how heads are padded, in plain vector code.
-WIDE = replace(INSTRUCTION_SETS[-1], name="wide", lanes=16, rows=(6, 6, 6), columns=64, winograd_rows=5)
+WIDE = replace(INSTRUCTION_SETS[-1], name="wide", lanes=16, rows=Heights(6, 6, 6), columns=64, winograd_rows=5)
 FORMATS = [
     Format(16),
     Format(16, crossed=True),

@@ -15,7 +15,6 @@ from model_runner.cpu.packing import Packer
 from model_runner.cpu.winograd import APART
 from model_runner.cpu.workers import Items, Program, shared_workers
 from model_runner.rounding import quantize
-from model_runner.settings import StartupError
 from model_runner.weights import Weights
 from tests.model_runner.test_cpu import WIDE
 
@@ -107,7 +106,13 @@ def test_every_bfloat16_within_six_doublings_of_the_largest_is_kept_exactly(inst
 
 def test_wider_weights_beside_bfloat16_are_not_cut_to_its_size():
     wide = Weights(awkward_rows(0))
-    narrow, packer = Weights(wide.values.bfloat16()), Packer(host_instruction_sets()[0], 1)
-    assert packer.pack(narrow, wide).strips.bits == 16
-    with pytest.raises(StartupError, match="different types"):
-        packer.fill(packer.allocate(narrow, copies=2), 1, wide)
+    assert Packer(host_instruction_sets()[0], 1).pack(Weights(wide.values.bfloat16()), wide).strips.bits == 16
+
+
+@pytest.mark.parametrize("broken", [np.inf, np.nan, 1e30])
+def test_a_broken_weight_spoils_only_its_own_output(broken):
+    x, packer = awkward_rows(0), Packer(host_instruction_sets()[0], 1)
+    weights = x.bfloat16()
+    before = multiply(packer.pack(Weights(weights)), x, 1)
+    weights[39, 5] = broken
+    assert multiply(packer.pack(Weights(weights)), x, 1)[:, :39].tolist() == before[:, :39].tolist()

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from model_runner import host
 from model_runner.disk_cache import kept
@@ -96,6 +97,17 @@ def test_bfloat16_weights_need_a_quarter_less_memory(tmp_path, monkeypatch, dtyp
     monkeypatch.setattr(host, "require_memory", lambda needed, what: asked.append(needed))
     load_runner(RunnerSettings(str(tmp_path), "cpu", speculation="off"))
     assert asked[0] - 2 * model.vocabulary * model.hidden == model.parameters * size
+
+
+@pytest.mark.parametrize("wide_expert", [0, 1])
+def test_experts_of_different_types_keep_their_values(tmp_path, wide_expert):
+    harness.save_tiny(tmp_path, "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=44)
+    tensors, scores = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}, []
+    tensors |= {name: t.float() * 1.003 for name, t in tensors.items() if f"experts.{wide_expert}." in name}
+    for stored in (tensors, {name: t.float() if "experts." in name else t for name, t in tensors.items()}):
+        save_file(stored, tmp_path / "model.safetensors", {"format": "pt"})
+        scores.append(harness.score(load_runner(harness.settings("cpu", tmp_path)), harness.random_tokens(40)).tolist())
+    assert scores[0] == scores[1]
 
 
 def test_a_container_s_limits_are_followed(tmp_path, monkeypatch):

@@ -203,7 +203,7 @@ def test_memory_and_drafts_follow_what_is_kept(made, monkeypatch, name, size):
     drafts = size == 2
     assert (runner.speculation.self_runner is not None) == drafts
     head = tables  # one of the two, at two bytes a weight, is also held unpacked while loading
-    assert asked[0] == 2 * tables + head + size * layers + drafts * (tables + layers) * 5 / 8
+    assert asked[0] == 2 * tables + head + size * layers + drafts * (tables + layers) * 4.5 / 8
 
 
 def test_a_quantised_draft_model(made):

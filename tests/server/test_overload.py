@@ -87,6 +87,7 @@ def test_a_request_counts_as_queued_while_its_grammar_is_checked(guarded):
     body = {"prompt": "a", "max_tokens": 1, "n": 3}
     guarded.http.post(COMPLETIONS, json=body | {"structured_outputs": {"regex": "a"}}, headers=ALICE)
     [checker] = checkers()
+    assert os.getpgid(checker.pid) != os.getpgid(guarded.process.pid)  # a terminal's Ctrl-C is for the server
     checker.suspend()
     with guarded.open_request(COMPLETIONS, ALICE, **body, structured_outputs={"regex": "b"}) as waiting:
         try:
