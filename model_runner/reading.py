@@ -68,7 +68,7 @@ class Reader:
         mixture = self._model.mixture
         if mixture and index in mixture.layers:
             router = self._linear(f"{at}.gate", mixture.experts, self._model.hidden)
-            return Routed(router, lambda: map(self._of_one_type, self._experts(f"{at}.experts", mixture)))
+            return Routed(router, lambda: map(self._of_one_format, self._experts(f"{at}.experts", mixture)))
         return self._gated(at, self._model.intermediate)
 
     def _experts(self, at: str, mixture: Mixture) -> Iterator[GatedMlp]:
@@ -80,13 +80,13 @@ class Reader:
         downs = self._checkpoint.read(f"{at}.down_proj", count, hidden, size)
         return (GatedMlp(*map(Weights, parts)) for parts in zip(gates, ups, downs, strict=True))
 
-    def _of_one_type(self, expert: GatedMlp) -> GatedMlp:
-        """A back end packs all of a layer's experts in the format that it chose for the first."""
-        if self._checkpoint.all_bfloat16:
-            return expert
-        return GatedMlp(
-            *(replace(part, values=part.values.float()) if part.scales is None else part for part in expert)
-        )
+    def _of_one_format(self, expert: GatedMlp) -> GatedMlp:
+        """A CPU packs bfloat16 in fewer bits, and all of a layer's experts in the format of the first."""
+
+        def widened(part: Weights) -> Weights:
+            return replace(part, values=part.values.float()) if part.values.dtype == torch.bfloat16 else part
+
+        return expert if self._checkpoint.all_bfloat16 else GatedMlp(*map(widened, expert))
 
     def _gated(self, at: str, size: int) -> GatedMlp:
         hidden = self._model.hidden

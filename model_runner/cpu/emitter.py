@@ -10,6 +10,11 @@ from numba.core import cgutils
 I16, I32, I64, F16, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.HalfType(), ir.FloatType()
 
 
+def filled(like: Any, value: int) -> Any:
+    """A constant vector of the type of `like`."""
+    return like.type([value] * like.type.count)
+
+
 def emit_stack_room(builder: Any, size: int) -> Any:
     """The address of that many bytes, on whole cache lines."""
     with builder.goto_entry_block():

@@ -7,27 +7,24 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from model_runner.cpu.emitter import filled
 from model_runner.cpu.layout import BLOCK_ROWS, FACTORS, NEGATIVE
 
 MultiplyAdd = Callable[[Any, Any, Any, Any], Any]  # (builder, sums, int16 pairs, int16 pairs) -> sums
 Unpack = Callable[[Any, Any, Any, int], Any]  # (builder, significands, factors, which byte of each half) -> int16
 
 
-def _filled(like: Any, value: int) -> Any:
-    return like.type([value] * like.type.count)
-
-
 def _look_up(b: Any, significands: Any, factors: Any, byte: int) -> Any:
     table = ir.VectorType(ir.IntType(8), 2 * factors.type.count)(list(FACTORS) * (factors.type.count // 8))
-    found = _in_order("vpshufb")(b, b.bitcast(table, factors.type), b.and_(factors, _filled(factors, 15 << 8 * byte)))
+    found = _in_order("vpshufb")(b, b.bitcast(table, factors.type), b.and_(factors, filled(factors, 15 << 8 * byte)))
     return _in_order("vpmaddubsw")(b, significands, found)
 
 
 def _shift(b: Any, significands: Any, factors: Any, byte: int) -> Any:
     def field(halves: Any, mask: int) -> Any:
-        return b.and_(b.lshr(halves, _filled(halves, 8 * byte)), _filled(halves, mask))
+        return b.and_(b.lshr(halves, filled(halves, 8 * byte)), filled(halves, mask))
 
-    size = b.lshr(b.shl(field(significands, 255), field(factors, NEGATIVE - 1)), _filled(factors, 1))
+    size = b.lshr(b.shl(field(significands, 255), field(factors, NEGATIVE - 1)), filled(factors, 1))
     return b.select(b.icmp_unsigned("!=", field(factors, NEGATIVE), factors.type(None)), b.neg(size), size)
 
 

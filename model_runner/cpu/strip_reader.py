@@ -5,7 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from model_runner.cpu.emitter import I16, I32, I64, Emitter
+from model_runner.cpu.emitter import I16, I32, I64, Emitter, filled
 from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.layout import FLOAT_BITS, STREAMS, Format
 from model_runner.cpu.machine import CACHE_LINE, emit_prefetch
@@ -36,15 +36,15 @@ class StripReader(Emitter):
             return [self._codes(halves, field, shift) for halves in self.words(turn, stream)]
         b, (word, byte), weights = self.b, divmod(field, 2), []
         for factors, significands in zip(self.words(turn, stream), self.words(turn, stream, 1 + word), strict=True):
-            lowered = b.lshr(factors, self.pairs([4] * self.pairs.count)) if word else factors
+            lowered = b.lshr(factors, filled(factors, 4)) if word else factors
             weights.append(self.instructions.unpack(b, significands, lowered, byte))
         return weights
 
     def _codes(self, halves: Any, field: int, shift: int) -> Any:
         b, bits = self.b, self.form.bits
         if bits * field > shift:
-            halves = b.lshr(halves, self.pairs([bits * field] * self.pairs.count))
-        mask = self.pairs([2**bits - 1 << shift] * self.pairs.count)
+            halves = b.lshr(halves, filled(halves, bits * field))
+        mask = filled(halves, 2**bits - 1 << shift)
         return b.and_(halves, mask) if bits * (field + 1) < 16 else halves
 
     def next_group(self, fetch_ahead: int) -> Any:

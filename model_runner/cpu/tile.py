@@ -13,7 +13,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from model_runner.cpu.emitter import F16, F32, I32, I64, emit_stack_room
+from model_runner.cpu.emitter import F16, F32, I32, I64, emit_stack_room, filled
 from model_runner.cpu.instructions import InstructionSet
 from model_runner.cpu.layout import FIELDS, PIECE, RESULT_WIDTH, RUN, SPAN, STREAMS, Format
 from model_runner.cpu.simd import broadcast, call_llvm
@@ -134,7 +134,7 @@ class Tile(StripReader):
 
     def _total(self, sums: Sums, row: int, vector: int) -> Any:
         b, parts = self.b, {shift: self.b.load(sums[row, vector, shift]) for shift in self.shifts}
-        total = reduce(b.add, (b.ashr(part, part.type([shift] * part.type.count)) for shift, part in parts.items()))
+        total = reduce(b.add, (b.ashr(part, filled(part, shift)) for shift, part in parts.items()))
         if self.instructions.sums_per_word == 1:
             return total
         picks = (self.integers(list(range(half, 2 * self.lanes, 2))) for half in (0, 1))

@@ -17,7 +17,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from model_runner.cpu.emitter import I16, I32, I64
+from model_runner.cpu.emitter import I16, I32, I64, filled
 from model_runner.cpu.jit import instruction
 from model_runner.cpu.layout import FIELDS, STREAMS
 from model_runner.cpu.simd import LANES, WORDS, call_llvm
@@ -56,7 +56,7 @@ def outliers(typing: Any, values: Any) -> Any:
         bits = cgutils.alloca_once_value(b, I64(0))
         for index, *both in _couples(b, context.make_array(values)(context, b, arguments[0])):
             # Adding this sets the top bit of just those values.
-            shifted = b.or_(*(b.add(side, side.type([PEAK_LIMIT + 1] * 2 * LANES)) for side in both))
+            shifted = b.or_(*(b.add(side, filled(side, PEAK_LIMIT + 1)) for side in both))
             tops = b.and_(b.bitcast(shifted, WORDS), b.and_(COUPLED, WORDS([0x80008000] * LANES)))
             found = b.zext(b.bitcast(b.icmp_unsigned("!=", tops, WORDS(None)), ir.IntType(LANES)), I64)
             b.store(b.or_(b.load(bits), b.shl(found, b.mul(index, I64(LANES)))), bits)
