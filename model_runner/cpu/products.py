@@ -32,6 +32,7 @@ INT16_LIMIT = 32767
 LENGTH_LIMIT = 46300
 SMALLEST_SCALE = 1e-30
 STEP_MARGIN = 1.04  # on a unit: rounding to codes, or their steps to integers, lengthens a vector by less than this
+PASSES_A_PIECE = 3  # for each so many passes over it, a restored part is one piece longer
 
 Right = tuple[int, int, int]  # a strip's address, its stream stride, and its groups
 Fetch = tuple[int, int, int]  # an address, its stream stride, and how much of each stream goes with one turn
@@ -211,11 +212,13 @@ def multiply_in_parts(
 
     `crossings` are at [strip, piece, column]. They have no pieces unless the tiles are Winograd's.
     """
-    most = SPAN if crossings.size else COPY_WEIGHTS // strips.width
+    passes = -(-len(x) // len(code.tiles))
+    # A short part is restored faster, since it leaves room in the cache. A long one takes fewer calls in each pass.
+    most = SPAN if crossings.size else min(COPY_WEIGHTS // strips.width, SPAN * -(-passes // PASSES_A_PIECE))
     group_bytes = strips.groups_stride * SPAN // inputs
     turn_bytes = strips.width * strips.bits // 4  # of each stream, for a turn of int16
     # Fetching a whole part ahead is further than memory likes, so it is held back by half of one pass's share.
-    share = min(most, inputs) // (2 * STREAMS) * turn_bytes // -(-len(x) // len(code.tiles))
+    share = min(most, inputs) // (2 * STREAMS) * turn_bytes // passes
     lag = share // 2 if strips.bits == 16 else 0  # the restorer reads its part all at once
     words = strips.address  # strips lie end to end
     for strip in range(len(crossings)):

@@ -101,14 +101,11 @@ class Tile(StripReader):
         return self.variable(ir.VectorType(I32, self.lanes * self.instructions.sums_per_word)(None))
 
     def _turn(self, sums: Sums, values: Any) -> None:
-        b, words = self.b, self.form.words
+        b, words, turn = self.b, self.form.words, self.advance(self.strip, 0)
         ahead = self.advance(self.fetched, b.mul(self.fetch_step, I64(words)))
         for pair, (stream, field) in enumerate(product(range(STREAMS), range(self.form.fields))):
             if field < words:
                 self.fetch_turn(ahead, self.fetched_streams[stream], field * self.turn_bytes)
-            # A tall tile has no registers to keep the words in, so it loads them again for each field.
-            if field == 0 or self.rows > 4:
-                turn = self.advance(self.strip, 0)  # hides from LLVM that it has them already
             weights = self.weights(turn, stream, field, self.shifts[field])
             for row in range(self.rows):
                 x = b.bitcast(self._of_row(row, I32, values, 4 * pair), self.pairs)
