@@ -13,8 +13,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.workloads import QUESTIONS
 from model_runner.load import load_runner
+from model_runner.rounding import quantize
 from model_runner.runner import ModelRunner
 from model_runner.settings import RunnerSettings
+from model_runner.weights import Weights
 from scheduler.engine import Engine
 from scheduler.messages import Sampling, Submit
 from server.download import find_model
@@ -62,8 +64,12 @@ def propose_answers(folder: str, length: int) -> list[Text]:
 
 
 @torch.no_grad()
-def transformers_logprobs(folder: str, dtype: torch.dtype, texts: list[Text]) -> list[Tensor]:
+def transformers_logprobs(folder: str, dtype: torch.dtype, texts: list[Text], fp8: bool = False) -> list[Tensor]:
+    """With `fp8` the weights are rounded as for a GPU, which shows what that costs without one."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    for values in model.parameters():
+        if fp8 and values.dim() == 2:
+            values.copy_(quantize(Weights(values), "fp8", None, 1).widened())
     logits = (model(torch.tensor([tokens[:-1]]), logits_to_keep=len(tokens) - start).logits for tokens, start in texts)
     return [row[0].float().log_softmax(-1) for row in logits]
 
@@ -116,6 +122,8 @@ def main() -> None:
     for name, flags in SETTINGS.items():
         logprobs, cost = in_fresh_process(our_logprobs, folder, flags, texts)
         print(f"| {name} | {compare(reference, logprobs)} | {cost} |", flush=True)
+    logprobs = transformers_logprobs(folder, torch.float32, texts, fp8=True)
+    print(f"| transformers with fp8 weights | {compare(reference, logprobs)} | | | |")
     logprobs = transformers_logprobs(folder, torch.bfloat16, texts[: args.bfloat16_answers])
     print(f"| transformers in bfloat16 | {compare(reference, logprobs)} | | | |")
 
