@@ -2,7 +2,7 @@
 #   docker build -f docker/Dockerfile --target cpu -t tokenmill:cpu .
 #   docker build -f docker/Dockerfile --target cuda -t tokenmill:cuda .
 
-FROM python:3.11-slim-bookworm AS base
+FROM python:3.15-slim AS base
 ENV PIP_NO_CACHE_DIR=1 \
     PIP_DISABLE_PIP_VERSION_CHECK=1 \
     PIP_CONSTRAINT=/opt/constraints.txt \

@@ -4,7 +4,7 @@ No row's bits may depend on the rows beside it, on how its sequence was cut into
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,12 +16,12 @@ from model_runner.slots import SlotTables
 from model_runner.weights import GatedMlp, Weights
 from scheduler.plan import Capacity
 
-Rows = TypeVar("Rows")  # a value for each row of the step, in whatever form suits the back end
-Matrix = TypeVar("Matrix")  # packed weights
 
+class Backend[Rows, Matrix](Protocol):
+    """Made from (Architecture, RunnerSettings), then used in the order of the sections below.
 
-class Backend(Protocol[Rows, Matrix]):
-    """Made from (Architecture, RunnerSettings), then used in the order of the sections below."""
+    `Rows` is a value for each row of the step, in whatever form suits the back end. `Matrix` is packed weights.
+    """
 
     device: torch.device
     description: str  # the device, for people

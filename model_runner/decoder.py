@@ -1,22 +1,22 @@
 """The one decoder, written against a back end's operations."""
 
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any
 
 from torch import Tensor
 
 from model_runner.architecture import Attention
-from model_runner.backend import Backend, Matrix, Rows
+from model_runner.backend import Backend
 
 
 @dataclass(frozen=True)
-class Mlp(Generic[Matrix]):
+class Mlp[Matrix]:
     gate_up: Matrix
     down: Matrix
 
 
 @dataclass(frozen=True)
-class Layer(Generic[Matrix]):
+class Layer[Matrix]:
     attention: Attention
     attention_gain: Tensor
     qkv: Matrix
@@ -29,7 +29,7 @@ class Layer(Generic[Matrix]):
 
 
 @dataclass(frozen=True)
-class Decoder(Generic[Rows, Matrix]):
+class Decoder[Rows, Matrix]:
     ops: Backend[Rows, Matrix]
     embeddings: Matrix
     layers: list[Layer[Matrix]]

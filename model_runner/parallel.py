@@ -3,11 +3,9 @@
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-
-Result = TypeVar("Result")
 
 
 @cache
@@ -16,5 +14,7 @@ def thread_pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
 
 
-def in_parallel(function: Callable[..., Result], calls: Iterable[tuple[Any, ...]], threads: int) -> list[Result]:
+def in_parallel[Result](
+    function: Callable[..., Result], calls: Iterable[tuple[Any, ...]], threads: int
+) -> list[Result]:
     return list(thread_pool(threads).map(lambda arguments: function(*arguments), calls))

@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TypeVar
 
 from msgspec.structs import replace
 from starlette.requests import Request
@@ -22,8 +21,6 @@ from server.reply import Reply, Writer
 from server.wire import ToEngine, abridged
 
 INLINE_BODY_BYTES = 4096  # a larger body takes over a millisecond to tokenize, so a thread does it
-
-Result = TypeVar("Result")
 
 
 def shutting_down() -> ApiError:
@@ -61,7 +58,7 @@ class Service:
             raise ApiError("The model is still loading.", code="model_loading", status=503)
         return self.model
 
-    async def translate(self, request: Request, dialect: Callable[[bytes, ServedModel], Result]) -> Result:
+    async def translate[Result](self, request: Request, dialect: Callable[[bytes, ServedModel], Result]) -> Result:
         model, intake = self.ready_model(), self._intakes[request.state.caller]
         async with intake.read(request) as body:
             if len(body) <= INLINE_BODY_BYTES:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from model_runner.disk_cache import cache_folder
 from scheduler.plan import PAGE_TOKENS
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Array = NDArray[Any]
 
 # Kernels allocate nothing, so they need no reference counts. No fast-math either: sums run in the order written.
@@ -28,12 +27,12 @@ FOLDER = cache_folder(Path(__file__).parent, PAGE_TOKENS)
 numba.config.CACHE_DIR, CACHED = str(FOLDER or ""), FOLDER is not None
 
 
-def native(function: Function) -> Function:
+def native[Function: Callable[..., Any]](function: Function) -> Function:
     """Lets compiled code call the function."""
     return cast(Function, register_jitable(**OPTIONS, forceinline=True)(function))
 
 
-def standalone(function: Function) -> Function:
+def standalone[Function: Callable[..., Any]](function: Function) -> Function:
     """Compiles a function for Python to call. It releases the GIL."""
     return cast(Function, numba.njit(**OPTIONS, nogil=True, cache=CACHED)(function))
 

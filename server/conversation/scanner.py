@@ -6,10 +6,8 @@ So a parser built on it reads from top to bottom, and cannot depend on where the
 import re
 from collections.abc import Callable, Generator
 from functools import cache
-from typing import TypeVar
 
-Result = TypeVar("Result")
-Waits = Generator[None, None, Result]
+type Waits[Result] = Generator[None, None, Result]
 Sink = Callable[[str], None]
 
 
