@@ -38,7 +38,7 @@ def ratio(results: Results, server: str, rivals: list[str], workload: str) -> tu
 def table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths, strict=True))} |" for row in rows)
 
 
 def figure_table(results: Results, key: str, title: str, columns: dict[str, str]) -> str:

@@ -60,7 +60,8 @@ class _Copy:
         ops = self._ops
 
         def rounded_mlp(mlp: GatedMlp) -> GatedMlp:
-            return GatedMlp(*map(self.rounded, mlp, (importance.gate_up, importance.gate_up, importance.down)))
+            sizes = importance.gate_up, importance.gate_up, importance.down
+            return GatedMlp(*map(self.rounded, mlp, sizes, strict=True))
 
         mlp: Any
         if isinstance(layer.mlp, GatedMlp):

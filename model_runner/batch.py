@@ -21,7 +21,7 @@ class Batch:
     output_rows: Ints  # the rows that need logits, rising; there may be none
 
     @staticmethod
-    def of(chunks: list[Chunk]) -> "Batch":
+    def of(chunks: list[Chunk]) -> Batch:
         fields = [n for chunk in chunks for n in (chunk.slot, chunk.start, chunk.count, chunk.outputs)]
         slots, starts, counts, outputs = np.array(fields, np.int32).reshape(-1, 4).T
         ends = counts.cumsum(dtype=np.int32)

@@ -10,6 +10,10 @@ from model_runner import host
 from model_runner.architecture import Architecture
 from model_runner.backend import Backend
 from model_runner.settings import RunnerSettings, StartupError
+lazy from model_runner.cpu.backend import CpuBackend
+lazy from model_runner.cpu.jit import CACHED
+lazy from model_runner.gpu.backend import TritonBackend
+lazy from model_runner.reference.backend import TorchBackend
 
 
 def choose_device(settings: RunnerSettings) -> RunnerSettings:
@@ -40,19 +44,12 @@ def require_gpu_memory(needed: int, use: str) -> None:
 
 
 def make_backend(model: Architecture, settings: RunnerSettings, progress: Callable[[str], None]) -> Backend[Any, Any]:
-    # Imported late: each brings its own compiler, which takes time to load and may not be installed.
+    # Imported lazily: each brings its own compiler, which takes time to load and may not be installed.
     if settings.backend == "cpu":
         progress("Preparing kernels (the first start on a processor compiles them)")
-        from model_runner.cpu.backend import CpuBackend
-        from model_runner.cpu.jit import CACHED
-
         if not CACHED:
             progress("Warning: every start will compile them, until XDG_CACHE_HOME names a folder that can be written")
         return CpuBackend(model, settings)
     if settings.backend == "triton":
-        from model_runner.gpu.backend import TritonBackend
-
         return TritonBackend(model, settings, progress)
-    from model_runner.reference.backend import TorchBackend
-
     return TorchBackend(model, settings)

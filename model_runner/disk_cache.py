@@ -14,7 +14,7 @@ def cache_folder(sources: Path, *constants: object) -> Path | None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         folder = home / "tokenmill" / f"{sources.name}-{_digest(code)}"
         folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):  # the second, for a user with no home
+    except OSError, RuntimeError:  # the second, for a user with no home
         return None
     return folder if os.access(folder, os.W_OK) else None
 

@@ -51,7 +51,7 @@ class Samples:
     top_logprobs: NDArray[np.float32]
 
     @staticmethod
-    def empty(rows: int) -> "Samples":
+    def empty(rows: int) -> Samples:
         top = (rows, MAX_TOP_LOGPROBS)
         return Samples(np.empty(rows, "i4"), np.empty(rows, "f4"), np.empty(top, "i4"), np.empty(top, "f4"))
 

@@ -27,6 +27,9 @@ from model_runner.settings import NotTuned, RunnerInfo, RunnerSettings, StartupE
 from model_runner.weight_budget import choose_copies
 from scheduler.plan import Capacity
 from scheduler.speculation import Speculation
+lazy from model_runner.config import read_config
+lazy from model_runner.fallback.runner import load_fallback  # transformers' modelling code is slow to import
+lazy from model_runner.families import read_architecture
 
 # Drafts pay only for a few streams at a time, so a draft model needs little room.
 DRAFT_SLOTS, DRAFT_STEP_TOKENS, DRAFT_KV_TOKENS = 32, 256, 32768
@@ -38,9 +41,6 @@ def load_runner(settings: RunnerSettings, progress: Callable[[str], None] = lamb
     except NotTuned as reason:
         if read_scheme(settings.folder):
             raise StartupError(f"the slow path cannot serve a quantised checkpoint, and {reason}") from reason
-        from model_runner.config import read_config
-        from model_runner.fallback.runner import load_fallback  # imports transformers' modelling code, which is slow
-
         config, context = read_config(settings.folder, settings.max_model_len)
         check_length(settings, context)
         return load_fallback(config, context, str(reason), choose_device(settings), progress)
@@ -68,8 +68,6 @@ def _describe(folder: str, max_model_len: int | None) -> Architecture:
     """Kept from one start to the next, which then saves two seconds by not importing transformers."""
 
     def read() -> bytes:
-        from model_runner.families import read_architecture
-
         return msgpack.encode(read_architecture(folder, max_model_len))
 
     try:

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from model_runner.parallel import in_parallel
 from model_runner.weights import Weights, row_parts
+lazy from model_runner.cpu.fitting import fit_groups  # brings Numba, which a GPU needs for nothing else
 
 DRAFTING = "int4 for drafts"  # in longer groups: a tenth fewer bytes gain more than their errors lose
 BITS = {"int8": 8, "int4": 4, DRAFTING: 4, "fp8": 8}
@@ -34,8 +35,6 @@ def _to_fp8(values: Tensor) -> Weights:
 
 def _to_integers(values: Tensor, bits: int, group: int, importance: Tensor | None, threads: int) -> Weights:
     """A few inputs are far larger than the rest. Weighting by size makes their weights land almost on a code."""
-    from model_runner.cpu.fitting import fit_groups  # brings Numba, which a GPU needs for nothing else
-
     outputs, inputs = values.shape
     padding = 0, -inputs % group
     shares = pad(torch.ones(inputs) if importance is None else importance.cpu() + 1e-30, padding).view(-1, group)

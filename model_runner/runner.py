@@ -45,7 +45,7 @@ class ModelRunner:
         self._drafting = False
         self.speculation = Speculation()  # the drafters that were loaded with this model
 
-    def as_drafter(self, forward: Callable[[], None] | None = None) -> "ModelRunner":
+    def as_drafter(self, forward: Callable[[], None] | None = None) -> ModelRunner:
         """A runner on the same slots and pages, perhaps with other weights, that says how sure it is of each token."""
         drafter = copy.copy(self)
         drafter._drafting, drafter._in_flight = True, deque()

@@ -23,14 +23,14 @@ class Weights:
     units: Tensor | None = None  # float32 [outputs]. If given, zeros are integers, and so are scales / units.
 
     @staticmethod
-    def stack(parts: list["Weights"], join: Callable[[list[Tensor]], Tensor] = torch.cat) -> "Weights":
+    def stack(parts: list[Weights], join: Callable[[list[Tensor]], Tensor] = torch.cat) -> Weights:
         """Join the outputs of layers that have one format."""
         fields = ([getattr(part, name) for part in parts] for name in ("values", "bias", "scales", "zeros", "units"))
         values, bias, scales, zeros, units = (None if tensors[0] is None else join(tensors) for tensors in fields)
         assert values is not None
         return Weights(values, bias, scales, zeros, parts[0].bits, parts[0].group, units)
 
-    def rows(self, start: int, stop: int) -> "Weights":
+    def rows(self, start: int, stop: int) -> Weights:
         return Weights.stack([self], lambda parts: parts[0][start:stop])
 
     def widened(self) -> Tensor:

@@ -65,7 +65,7 @@ class Sequence:
         self.published = 0  # full pages offered to the prefix cache
         self.pages_promised = 0
 
-    def restarted(self) -> "Sequence":
+    def restarted(self) -> Sequence:
         """What goes back to the queue on preemption. Being a new object, it gets no result of a plan in flight."""
         successor = Sequence(self.request, self.tokens, self.ticket)
         successor.scored, successor.started, successor._hashes = self.scored, self.started, self._hashes

@@ -2,15 +2,12 @@
 
 from codecs import getincrementaldecoder
 from collections import deque
-from typing import TYPE_CHECKING
 
 from scheduler.messages import Logprob, Output
 from server.conversation.parser import ReplyParser
 from server.events import Event, Finish, GenerationRequest, Text, TokenLogprob
 from server.stops import StopStrings
-
-if TYPE_CHECKING:
-    from server.vocabulary import Vocabulary
+lazy from server.vocabulary import Vocabulary
 
 Utf8Decoder = getincrementaldecoder("utf-8")
 ECHO_TOKENS = 128  # in one event, so that a long prompt's logprobs can be written a part at a time
@@ -44,7 +41,7 @@ class LogprobQueue:
 
 
 class Choice:
-    def __init__(self, index: int, request: GenerationRequest, stops: StopStrings, vocabulary: "Vocabulary") -> None:
+    def __init__(self, index: int, request: GenerationRequest, stops: StopStrings, vocabulary: Vocabulary) -> None:
         self.index = index
         self.prompt = request.prompts[index // request.choices]
         self.token_count = 0

@@ -13,6 +13,7 @@ from model_runner.settings import StartupError
 from server.collector import defer_collector
 from server.engine_client import EngineClient
 from server.settings import Settings
+lazy from server.lifecycle import serve  # so that the engine starts first, and its imports run beside ours
 
 USAGE = "usage: tokenmill serve MODEL [flags]\n\n`tokenmill serve --help` lists the flags."
 
@@ -25,8 +26,6 @@ def main(engine_module: str = "server.engine_process") -> None:
         settings = parse_arguments(sys.argv[1:])
         allow_many_connections()
         with listen(settings.host, settings.port) as listener, EngineClient(engine_module) as engine:
-            from server.lifecycle import serve  # only now, so that the engine's imports run beside ours
-
             serve(settings, listener, engine)
     except StartupError as error:
         print("tokenmill: error:", *str(error).split(), file=sys.stderr)

@@ -18,6 +18,7 @@ from scheduler.messages import Abort, Report
 from server.collector import calm_collector, defer_collector
 from server.grammar.matcher import Matchers
 from server.wire import FrameReader, Loaded, LoadFailed, ToEngine, frame, in_full
+lazy from model_runner.load import load_runner  # takes seconds, during which the server finds the model
 
 READ_BYTES = 1 << 16
 PR_SET_PDEATHSIG = 1
@@ -81,8 +82,6 @@ def run(channel: Channel, load: Callable[[RunnerSettings, Callable[[str], None]]
 def main() -> None:
     channel = Channel()
     defer_collector()
-    from model_runner.load import load_runner  # takes seconds, during which the server finds the model
-
     run(channel, load_runner)
 
 

@@ -2,15 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from server.choice import Choice
 from server.errors import ApiError
 from server.events import Event, GenerationRequest, Usage
 from server.stops import StopStrings
-
-if TYPE_CHECKING:
-    from server.vocabulary import Vocabulary
+lazy from server.vocabulary import Vocabulary
 
 VALUES_A_TURN = 5000  # tokens and alternatives that one reply may write before the others have the event loop
 
@@ -18,7 +15,7 @@ VALUES_A_TURN = 5000  # tokens and alternatives that one reply may write before 
 class Generation:
     """One request's events, until its reply takes them."""
 
-    def __init__(self, request: GenerationRequest, vocabulary: "Vocabulary") -> None:
+    def __init__(self, request: GenerationRequest, vocabulary: Vocabulary) -> None:
         self.request = request
         stops = StopStrings(request.stop_strings, request.include_stop)
         self.unfinished = request.sequences

@@ -8,7 +8,6 @@ import sys
 import time
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING
 
 import psutil
 import uvicorn
@@ -28,9 +27,7 @@ from server.errors import ApiError
 from server.model import ServedModel
 from server.service import Service, shutting_down
 from server.settings import Settings
-
-if TYPE_CHECKING:
-    from server.prompter import Prompter
+lazy from server.prompter import Prompter
 
 KEEP_ALIVE_SECONDS = 90  # longer than clients and proxies keep an idle connection, so that they close it first
 LAST_WRITE_SECONDS = 3  # how long a client that has stopped reading can delay the exit
@@ -124,13 +121,11 @@ async def _load(settings: Settings, engine: EngineClient) -> ServedModel:
     return model
 
 
-def _load_prompter(folder: Path, chat_template: Path | None, draft_folder: str | None) -> "Prompter":
+def _load_prompter(folder: Path, chat_template: Path | None, draft_folder: str | None) -> Prompter:
     # transformers imports torch if it can, which costs seconds and 240 MB that text does not need.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the other cores belong to the kernels
-    from server.prompter import Prompter
-
     prompter = Prompter(folder, chat_template)
     if draft_folder:
         prompter.require_same_tokens(Path(draft_folder))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from model_runner.settings import RunnerInfo, StartupError
 from server import limits
@@ -14,13 +14,11 @@ from server.conversation.markup import Markup
 from server.conversation.turns import Conversation
 from server.errors import ApiError, context_exceeded
 from server.grammar.checker import GrammarChecker
-
-if TYPE_CHECKING:  # importing transformers would keep /health waiting
-    from server.prompter import Prompter
+lazy from server.prompter import Prompter  # importing transformers would keep /health waiting
 
 
 class ServedModel:
-    def __init__(self, name: str, folder: Path, prompter: "Prompter", info: RunnerInfo) -> None:
+    def __init__(self, name: str, folder: Path, prompter: Prompter, info: RunnerInfo) -> None:
         self.name = name
         self.prompter = prompter
         self.info = info

@@ -29,7 +29,7 @@ class Routes(NamedTuple):
     place_count: Array  # one number
 
     @staticmethod
-    def allocate(rows: int, experts: int, chosen: int) -> "Routes":
+    def allocate(rows: int, experts: int, chosen: int) -> Routes:
         shapes = [rows, chosen], [rows, chosen], [experts], [rows * chosen, 3], [1], [1]
         first, *rest = (zeros(*shape, dtype=np.int64) for shape in shapes)
         return Routes(first, zeros(rows, chosen), *rest)

@@ -37,7 +37,7 @@ class ProductScratch(NamedTuple):
     copies: Array
 
     @staticmethod
-    def allocate(threads: int) -> "ProductScratch":
+    def allocate(threads: int) -> ProductScratch:
         copies = by_thread(threads, STREAMS, COPY_STREAM_STRIDE, dtype=np.uint8)
         return ProductScratch(by_thread(threads, BLOCK_ROWS, RESULT_WIDTH), copies)
 

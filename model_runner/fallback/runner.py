@@ -20,6 +20,11 @@ from model_runner.runner import ModelRunner
 from model_runner.settings import RunnerInfo, RunnerSettings, StartupError
 from model_runner.slots import SlotTables
 from scheduler.plan import PAGE_TOKENS, Capacity, StepResult
+lazy from model_runner.cpu.memory import padded, zeros
+lazy from model_runner.cpu.sampler import CpuSampler
+lazy from model_runner.cpu.simd import LANES
+lazy from model_runner.gpu.card import find_card
+lazy from model_runner.gpu.sampler import Sampler
 
 logger = logging.getLogger(__name__)
 
@@ -122,17 +127,10 @@ def _sampler(
 ) -> tuple[Tensor, Callable[[Draws], Callable[[], Samples]]]:
     """A back end's sampler, and where it expects the logits."""
     if backend == "triton":
-        from model_runner.gpu.card import find_card
-        from model_runner.gpu.sampler import Sampler
-
         sampler = Sampler(find_card(tokens.device), vocabulary, rows, tokens)
         sampler.idle_launch()()
         return sampler.logits, sampler.sample
     if backend == "cpu":
-        from model_runner.cpu.memory import padded, zeros
-        from model_runner.cpu.sampler import CpuSampler
-        from model_runner.cpu.simd import LANES
-
         logits = torch.from_numpy(zeros(rows, padded(vocabulary, LANES)))
         # More threads would spin on the cores that the model needs next.
         choose = CpuSampler(logits.numpy(), vocabulary, tokens.numpy(), threads=1).sample

@@ -86,7 +86,7 @@ class TorchBackend:
 
     def add_linear(self, residual: Rows, x: Rows, matrix: Weights, gain: Tensor | None) -> Rows:
         products = self.linear(x, matrix)
-        return list(map(torch.add, residual, products if gain is None else self.norm(products, gain)))
+        return list(map(torch.add, residual, products if gain is None else self.norm(products, gain), strict=True))
 
     def add_experts(self, residual: Rows, x: Rows, experts: Experts) -> Rows:
         mixture, (router, mlps), sums = self._model.mixture, experts, []

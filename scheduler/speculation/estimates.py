@@ -18,7 +18,7 @@ DRAFT_COST_GUESS = 0.3  # of the model's own step
 class Acceptance:
     """How often one kind of draft has been right lately."""
 
-    def __init__(self, prior: float, overall: "Acceptance | None" = None) -> None:
+    def __init__(self, prior: float, overall: Acceptance | None = None) -> None:
         self._prior, self._overall = prior, overall
         self._right = self._tried = 0.0
 

@@ -246,5 +246,5 @@ def _encode(value: Any) -> str:
 def _decode(text: str) -> Any:
     try:
         return json.decode(text)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None

@@ -54,7 +54,7 @@ class Parameter:
         """The value that the text stands for: the text itself, if it reads as nothing that the schema allows."""
         try:
             value = json.decode(text)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             value = _python_value(text)
         if self.is_free_text and value is not None:  # it is written bare, so any quotes are its own
             return text
@@ -69,7 +69,7 @@ def _python_value(text: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             return json.decode(json.encode(ast.literal_eval(word)))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    except ValueError, SyntaxError, TypeError, RecursionError, MemoryError:
         return text
 
 

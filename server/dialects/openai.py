@@ -32,7 +32,7 @@ class OpenAIFields(SamplingFields):
     max_completion_tokens: int | None = Field(None, ge=0, le=MOST_TOKENS)
 
     @model_validator(mode="after")
-    def _refuse_best_of(self) -> "OpenAIFields":
+    def _refuse_best_of(self) -> OpenAIFields:
         if self.best_of not in (None, 1, self.n):
             raise unsupported("best_of")
         return self

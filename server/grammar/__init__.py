@@ -9,7 +9,7 @@ from msgspec import Struct
 class Grammar(Struct, frozen=True):
     lark: str  # its rule `start` describes the whole reply, without the end token
     param: str  # the request's field that a refusal names
-    answer: "Grammar | None" = None  # of a reply that may be calls or an answer: the answer's part, to blame it alone
+    answer: Grammar | None = None  # of a reply that may be calls or an answer: the answer's part, to blame it alone
 
 
 class Answer(Struct, frozen=True):

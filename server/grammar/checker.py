@@ -23,6 +23,7 @@ from server import limits
 from server.children import start_child
 from server.errors import ApiError, hung_up
 from server.grammar import Grammar
+lazy from server.grammar.compiler import Compiler
 
 REMEMBERED_GRAMMARS = 1024
 STACK_BYTES = 2 << 20  # well under what the engine's threads have
@@ -79,7 +80,7 @@ class GrammarChecker:
                 if all(is_gone() for is_gone in clients):
                     raise hung_up()
                 return await asyncio.to_thread(self._ask, grammar.lark)
-        except (OSError, ApiError):  # no verdict on the grammar, so none to remember
+        except OSError, ApiError:  # no verdict on the grammar, so none to remember
             self._faults.pop(key, None)
             raise
 
@@ -107,8 +108,6 @@ class GrammarChecker:
 
 def _answer(folder: Path) -> None:
     """For each line with a grammar, a line with its fault or an empty string. Ends when the server does."""
-    from server.grammar.compiler import Compiler
-
     compiler = None
     with suppress(ConstraintError):  # each grammar is then told why
         compiler = Compiler(folder)

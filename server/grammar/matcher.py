@@ -32,8 +32,8 @@ WAIT_SECONDS = 0.005
 class Compiled:
     """What the sequences of one grammar share."""
 
-    compiler: "Compiler"
-    start: "LLMatcher"
+    compiler: Compiler
+    start: LLMatcher
     debt: float = 0.0
 
     @property
@@ -56,16 +56,16 @@ class Matchers:
         """Index the vocabulary now. Later, that would pause the streams and delay the first grammar."""
         self._compiling.submit(self._load)
 
-    def start(self, lark: str) -> "Matcher":
+    def start(self, lark: str) -> Matcher:
         return Matcher(self._compiled(lark), self._slow_lane, self._vocabulary)
 
     @cached_property
-    def _compiler(self) -> "Compiler":
+    def _compiler(self) -> Compiler:
         from server.grammar.compiler import Compiler
 
         return Compiler(self._folder)
 
-    def _load(self) -> "Compiler":
+    def _load(self) -> Compiler:
         with self._loading:
             return self._compiler
 
@@ -135,7 +135,7 @@ class Matcher:
     def _grammar(self) -> Compiled:
         return self._compiling.result()
 
-    def _own(self) -> "LLMatcher":
+    def _own(self) -> LLMatcher:
         if self._copy is None:
             grammar, since = self._grammar, time.thread_time()
             self._copy = grammar.start.deep_copy()

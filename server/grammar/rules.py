@@ -1,11 +1,14 @@
 """Right-hand sides for a grammar's rules.
 
-llguidance is imported where it is needed, so that a server which sees no grammar never loads it.
+llguidance is imported lazily, so that a server which sees no grammar never loads it.
 """
 
 import json
 from collections.abc import Iterable
 from typing import Any
+
+lazy from llguidance import regex_to_lark
+lazy from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from server import limits
 from server.grammar.schemas import enforceable
@@ -26,8 +29,6 @@ def json_value(schema: dict[str, Any], lenient: bool = False) -> str:
 
 
 def regex(pattern: str) -> str:
-    from llguidance import regex_to_lark
-
     return f"/(?:{regex_to_lark(pattern + ')', 'dw')}/"
 
 
@@ -46,8 +47,6 @@ def token(id: int) -> str:
 
 def nested(grammar: str) -> str:
     """A whole grammar, in Lark or llama.cpp's GBNF, whose rules keep their names to themselves."""
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
     if "::=" in grammar and not any(line.lstrip().startswith(("start:", "start :")) for line in grammar.splitlines()):
         if len(grammar) > limits.GBNF_CHARACTERS:
             raise ValueError(f"A GBNF grammar can have at most {limits.GBNF_CHARACTERS} characters")

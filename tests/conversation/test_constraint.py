@@ -14,7 +14,7 @@ from tests.conversation.samples import CLOCK, END, HI, WEATHER, reply, summary, 
 
 class Tree(BaseModel):
     label: Literal["a", "1", "null"]
-    children: list["Tree"] = Field(max_length=2)
+    children: list[Tree] = Field(max_length=2)
 
 
 class Planting(BaseModel):

@@ -35,15 +35,15 @@ class Dog(BaseModel):
 
 class Pack(BaseModel):
     kind: Literal["pack"]
-    members: list[Annotated["Dog | Pack", Field(discriminator="kind", description="Who is in it")]]
+    members: list[Annotated[Dog | Pack, Field(discriminator="kind", description="Who is in it")]]
 
 
 class Old(BaseModel):
-    older: "Old | None" = Field(deprecated=True)
+    older: Old | None = Field(deprecated=True)
 
 
 class Chain(BaseModel):
-    next: Annotated[Annotated[str, Tag("end")] | Annotated["Chain", Tag("link")], Discriminator(lambda value: "end")]
+    next: Annotated[Annotated[str, Tag("end")] | Annotated[Chain, Tag("link")], Discriminator(lambda value: "end")]
 
 
 def tagged(*values):
