@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from benchmarks.workloads import CATALOGUE_FIELDS, Workload
+from server.download import find_model
 
 Figures = dict[str, float]
 SILENCE_LIMIT_SECONDS = 600
@@ -81,7 +82,7 @@ async def converse(url: str, model: str, workload: Workload, api_key: str | None
 def load_tokenizer(model: str) -> Any:
     from transformers import AutoTokenizer  # slow to import, and few servers need it
 
-    return AutoTokenizer.from_pretrained(model)
+    return AutoTokenizer.from_pretrained(find_model(model, None, with_weights=False))
 
 
 def token_counts(reply: Reply) -> tuple[int, int]:

@@ -5,11 +5,12 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, errors, snapshot_download
+from huggingface_hub import HfApi, constants, errors, snapshot_download
 
 from model_runner.file_formats import refuse_other_formats
 from model_runner.settings import StartupError
 
+LONGEST_WAIT_SECONDS = 86400
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
@@ -38,6 +39,9 @@ def find_model(model: str, revision: str | None, with_weights: bool) -> Path:
     if folder.exists():
         refuse_other_formats([folder])
         raise StartupError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
+    # Users of a mirror set these to decades, to mean no limit. The HTTP library overflows past 24 days.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT_SECONDS)
+    constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, LONGEST_WAIT_SECONDS)
     try:
         with suppress(errors.LocalEntryNotFoundError, StartupError):
             return _snapshot(model, revision, with_weights, cached_only=True)

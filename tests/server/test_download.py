@@ -85,6 +85,12 @@ def test_only_needed_files_are_downloaded_and_only_once(hub):
     assert contents(find_model("org/sharded", None, with_weights=True)) == SMALL | INDEX | SHARDS
 
 
+@pytest.mark.parametrize("setting", ["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"])
+def test_a_timeout_of_decades_still_downloads(hub, monkeypatch, setting):
+    monkeypatch.setattr(constants, setting, 1_500_000_000)
+    assert contents(find_model("org/sharded", None, with_weights=True)) == SMALL | INDEX | SHARDS
+
+
 @pytest.mark.parametrize(
     "model, revision, cause",
     [
