@@ -20,6 +20,8 @@ from server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
+WRITES_A_TURN = 64  # of the event loop, so that a probe or a new request does not wait for a large step's writes
+
 
 @dataclass(slots=True)
 class Sequence:
@@ -37,6 +39,7 @@ class Dispatcher:
         self._ids = itertools.count()
         self._sequences: dict[int, Sequence] = {}
         self._with_events: dict[Generation, None] = {}
+        self._behind = False  # whether a step has arrived before the last one was written
         self.refusal: ApiError | None = None  # set once no more requests are taken
 
     def start(self, generation: Generation) -> None:
@@ -96,7 +99,8 @@ class Dispatcher:
         for failed in report.failed:
             if sequence := sequences.get(failed.id):
                 self.stop(sequence.generation, _explain(failed, sequence))
-        if report.outputs and not self._with_events:
+        self._behind = bool(self._with_events)
+        if report.outputs and not self._behind:
             # Later, so that when the server is behind, the steps that have arrived together share a write.
             asyncio.get_running_loop().call_soon(self._announce_events)
         for output in report.outputs:
@@ -164,8 +168,10 @@ class Dispatcher:
         return self._advance(sequence, Output(submit.id, budget.closing), now)
 
     def _announce_events(self) -> None:
-        generations, self._with_events = self._with_events, {}
-        for generation in generations:
+        # Once behind, write to all. Otherwise reading the steps that arrive between turns would crowd out writes.
+        most, self._behind = None if self._behind else WRITES_A_TURN, False
+        for generation in list(itertools.islice(self._with_events, most)):
+            del self._with_events[generation]
             if generation.on_events:
                 try:
                     if generation.on_events():
