@@ -1,7 +1,9 @@
 """The cores and memory that this process may use, inside the limits of a container, a service or a batch job."""
 
 import ctypes
-from contextlib import suppress
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -9,6 +11,7 @@ import psutil
 from model_runner.settings import StartupError
 
 CGROUP, MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
 
 
 def allowed_cores() -> int:
@@ -50,10 +53,25 @@ def require_memory(needed: int, purpose: str) -> None:
         )
 
 
-def return_freed_memory() -> None:
-    """glibc keeps the holes that loading leaves in its heap, hundreds of megabytes of them, until asked."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """For loading weights. glibc would take fresh pages for each large tensor, which is slower than reading it.
+
+    Afterwards it gives back the holes in its heap, hundreds of megabytes of them.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # glibc no longer adjusts its thresholds, so they get the values at which it would have stopped.
+        for option, value in (M_MMAP_MAX, 65536), (M_MMAP_THRESHOLD, 32 << 20), (M_TRIM_THRESHOLD, 64 << 20):
+            libc.mallopt(option, value)
+        libc.malloc_trim(0)
 
 
 def pool_bytes(asked: bool) -> int:

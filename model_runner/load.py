@@ -122,9 +122,9 @@ def _load_weights(
     backend = make_backend(model, settings, progress)
     checkpoint, narrow = _open_checkpoint(stored, scheme, settings, backend, progress)
     copies = choose_copies(model, settings, narrow, checkpoint.all_bfloat16)
-    decoders = load_decoders(model, Reader(stored, checkpoint), backend, copies, settings.threads or 1, progress)
+    with host.reusing_memory():
+        decoders = load_decoders(model, Reader(stored, checkpoint), backend, copies, settings.threads or 1, progress)
     checkpoint.check_all_read()
-    host.return_freed_memory()
     return backend, [decoder.forward for decoder in decoders]
 
 

@@ -7,12 +7,16 @@ A turn takes three words from each stream, for eight inputs: one of factors and 
 the same byte of its word as its significand does, where x86 can look it up and multiply by it in two instructions.
 """
 
-import numpy as np
-from numba.cpython.unsafe.numbers import leading_zeros
+from typing import Any
 
-from model_runner.cpu.jit import Array, native
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from model_runner.cpu.emitter import F32, I16, I32, I64
+from model_runner.cpu.jit import Array, instruction, native
 from model_runner.cpu.layout import FACTORS, FLOAT_BITS, NEGATIVE, STREAMS, Format
-from model_runner.cpu.machine import int32_pointer, prefetch
+from model_runner.cpu.machine import address_of, int32_pointer, prefetch
 from model_runner.cpu.products import Strips, word_address
 
 WORDS, INPUTS = Format(FLOAT_BITS).words, 2 * Format(FLOAT_BITS).fields
@@ -26,27 +30,44 @@ def power_of_two(least: np.float32) -> np.float32:
 
 @native
 def put_floats(strips: Strips, column: int, weights: Array) -> None:
+    strip, lane = divmod(column, strips.width)
     for first in range(0, len(weights), INPUTS):
-        factors = significands = 0
-        for i in range(INPUTS):
-            weight, (factor_at, significand_at) = np.int64(weights[first + i]), _shifts(i)
-            doublings = 64 - leading_zeros(abs(weight) >> 8)
-            factors |= (doublings + 1 + NEGATIVE * (weight < 0)) << factor_at
-            significands |= abs(weight) >> doublings << significand_at
-        for index, word in enumerate((factors, significands, significands >> 32)):
-            int32_pointer(_address(strips, column, first, index))[0] = word
+        factors, significands = _to_bytes(address_of(weights) + 2 * first)
+        for index, word in enumerate((factors | factors >> 28, significands, significands >> 32)):
+            int32_pointer(_address(strips, strip, lane, first, index))[0] = word
+
+
+@instruction
+def _to_bytes(typing: Any, address: Any) -> Any:
+    """Eight int16 as two int64, of their factors and their significands: a byte each, in the order of `_shifts`."""
+    lanes, order = ir.VectorType(I32, INPUTS), sorted(range(INPUTS), key=lambda index: _shifts(index)[1])
+
+    def emit(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
+        weights = b.sext(b.load(b.inttoptr(arguments[0], ir.VectorType(I16, INPUTS).as_pointer()), align=2), lanes)
+        weights = b.shuffle_vector(weights, weights, lanes(order))
+        negative = b.icmp_signed("<", weights, lanes(0))
+        sizes = b.select(negative, b.neg(weights), weights)
+        # A float's exponent counts the bits, which few processors can do in a vector.
+        exponents = b.lshr(b.bitcast(b.sitofp(b.or_(sizes, lanes(255)), ir.VectorType(F32, INPUTS)), lanes), lanes(23))
+        doublings = b.sub(exponents, lanes(127 + 7))
+        parts = b.add(doublings, b.select(negative, lanes(1 + NEGATIVE), lanes(1))), b.lshr(sizes, doublings)
+        words = [b.bitcast(b.trunc(part, ir.VectorType(ir.IntType(8), INPUTS)), I64) for part in parts]
+        return context.make_tuple(b, signature.return_type, words)
+
+    return types.UniTuple(types.int64, 2)(types.int64), emit
 
 
 @native
 def get_floats(strips: Strips, column: int, out: Array) -> None:
+    strip, lane = divmod(column, strips.width)
     for first in range(0, len(out), INPUTS):
         for word in range(WORDS):
-            prefetch(_address(strips, column, first, word))
+            prefetch(_address(strips, strip, lane, first, word))
     for first in range(0, len(out), INPUTS):
-        factors = int32_pointer(_address(strips, column, first, 0))[0]
+        factors = int32_pointer(_address(strips, strip, lane, first, 0))[0]
         for i in range(INPUTS):
             factor_at, significand_at = _shifts(i)
-            significands = int32_pointer(_address(strips, column, first, 1 + significand_at // 32))[0]
+            significands = int32_pointer(_address(strips, strip, lane, first, 1 + significand_at // 32))[0]
             out[first + i] = (significands >> significand_at % 32 & 255) * _FACTORS[factors >> factor_at & 15]
 
 
@@ -58,6 +79,6 @@ def _shifts(index: int) -> tuple[int, int]:
 
 
 @native
-def _address(strips: Strips, column: int, index: int, word: int) -> int:
-    (strip, lane), (turn, stream) = divmod(column, strips.width), divmod(index // INPUTS, STREAMS)
+def _address(strips: Strips, strip: int, lane: int, index: int, word: int) -> int:
+    turn, stream = divmod(index // INPUTS, STREAMS)
     return word_address(strips, strip, WORDS * turn + word, stream) + 4 * lane

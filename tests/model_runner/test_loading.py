@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import subprocess
 import sys
 
@@ -180,3 +181,21 @@ def test_a_damaged_cache_entry_is_made_again(tmp_path, kept_bytes):
     [entry] = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:kept_bytes])
     assert [kept(tmp_path, "causes", make) for make in (lambda: b"second", lambda: b"third")] == [b"second"] * 2
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc")
+def test_loading_reuses_its_memory_and_then_gives_it_back():
+    script = """
+import psutil
+from model_runner import host
+
+def kept_after_freeing():
+    block = b"x" * 200_000_000
+    del block
+    return psutil.Process().memory_info().rss > 200_000_000
+
+with host.reusing_memory():
+    print(kept_after_freeing())
+print(psutil.Process().memory_info().rss > 200_000_000, kept_after_freeing())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"True", b"False", b"False"]
