@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 from model_runner import host
 from model_runner.architecture import Architecture
+from model_runner.cpu.layout import FLOAT_BITS
 from model_runner.devices import require_gpu_memory
 from model_runner.rounding import DRAFTING
 from model_runner.settings import RunnerSettings, StartupError
 
 BYTES_PER_WEIGHT = {None: 2, "fp8": 1, "int8": 8.5 / 8, "int4": 5 / 8, DRAFTING: 4.5 / 8}
-CPU_BFLOAT16_BYTES = 12 / 8  # see cpu/floats.py
+CPU_BFLOAT16_BYTES = FLOAT_BITS / 8
 
 
 def choose_copies(
